@@ -1,0 +1,186 @@
+"""Real components on loopback, as context managers over services.sh.
+
+Install them first: `tests/integration/services.sh install collector kafka s3 node`.
+"""
+
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+SCRIPT = Path(__file__).resolve().with_name("services.sh")
+CONFIGS = SCRIPT.parents[2] / "collector-config"
+PATIENCE = 120  # seconds; only a failure waits this long
+
+_handed_out = set()
+
+
+def free_port():
+    """A loopback port that is free now, and that this process has not handed out before."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        if port not in _handed_out:
+            _handed_out.add(port)
+            return port
+
+
+def wait_until(condition, what, timeout=PATIENCE):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what}")
+        time.sleep(0.05)
+
+
+class Service:
+    """A process that can be killed and started again, on the same ports and data."""
+
+    def __init__(self, name, arguments, folder, ready, env=None):
+        self.name = name
+        self.folder = folder
+        self.process = None
+        self._command = [SCRIPT, "start", name, *map(str, arguments)]
+        self._env = os.environ | {key: str(value) for key, value in (env or {}).items()}
+        self._ready = ready
+        self._log = folder / "service.log"
+
+    def logs(self):
+        """What the process has printed since it was last started."""
+        return self._log.read_text(errors="replace")
+
+    def start(self):
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                self._command,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        wait_until(self._has_started, f"{self.name} to start")
+
+    def _has_started(self):
+        if self.process.poll() is not None:
+            raise RuntimeError(
+                f"{self.name} exited with status {self.process.returncode}"
+            )
+        return self._ready(self)
+
+    def stop(self):
+        """SIGTERM, so that the process writes out what it holds."""
+        self.process.terminate()
+        self.process.wait(PATIENCE)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        """A crash, then a new start."""
+        self.kill()
+        self.start()
+
+
+@contextmanager
+def _running(service):
+    try:
+        service.start()
+        yield service
+    except BaseException as error:
+        error.add_note(
+            f"--- end of the {service.name} log ---\n{service.logs()[-6000:]}"
+        )
+        raise
+    finally:
+        if service.process:
+            service.kill()
+
+
+@contextmanager
+def _folder():
+    with tempfile.TemporaryDirectory(prefix="otel-witness-service-") as name:
+        yield Path(name)
+
+
+def _logged(text):
+    return lambda service: text in service.logs()
+
+
+def _listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def collector(config, env=None, flags=()):
+    """The Collector, on `config`: a file name in collector-config/, or an absolute path.
+
+    `endpoint` (OTLP/HTTP), `grpc_address` and `metrics_url` say where it listens. A destination
+    that `env` leaves out is a port where nothing listens, so a test never feeds a local service.
+    """
+    with _folder() as folder:
+        settings = {
+            "RECEIVER_HTTP": f"127.0.0.1:{free_port()}",
+            "RECEIVER_GRPC": f"127.0.0.1:{free_port()}",
+            "STORAGE_DIR": folder / "storage",
+            "OTEL_WITNESS_HOME": folder / "home",
+            "KAFKA_BROKERS": f"127.0.0.1:{free_port()}",
+            "KAFKA_CREATE_TOPIC": "true",
+            "BACKEND_ENDPOINT": f"http://127.0.0.1:{free_port()}",
+            "WITNESS_ENDPOINT": f"http://127.0.0.1:{free_port()}",
+            "LOGS_ENDPOINT": f"http://127.0.0.1:{free_port()}",
+        } | (env or {})
+        metrics_port = free_port()
+        arguments = [CONFIGS / config, metrics_port, *flags]
+        service = Service(
+            "collector", arguments, folder, _logged("Everything is ready"), settings
+        )
+        service.endpoint = f"http://{settings['RECEIVER_HTTP']}"
+        service.grpc_address = settings["RECEIVER_GRPC"]
+        service.metrics_url = f"http://127.0.0.1:{metrics_port}/metrics"
+        with _running(service):
+            yield service
+
+
+@contextmanager
+def kafka():
+    """One broker at `address`. A topic is made on first use, with four partitions."""
+    with _folder() as folder:
+        port = free_port()
+        arguments = [folder, port, free_port()]
+        service = Service("kafka", arguments, folder, _logged("Kafka Server started"))
+        service.address = f"127.0.0.1:{port}"
+        with _running(service):
+            yield service
+
+
+@contextmanager
+def s3():
+    """An S3 server at `endpoint`, with no buckets. `env` holds the AWS_* variables that reach it."""
+    with _folder() as folder:
+        ports = [free_port() for _ in range(8)]
+        access_key, secret_key = "test-access-key", "test-secret-key"
+        arguments = [folder, access_key, secret_key, *ports]
+        service = Service("s3", arguments, folder, lambda _: _listening(ports[0]))
+        service.endpoint = f"http://127.0.0.1:{ports[0]}"
+        service.env = {
+            "AWS_ENDPOINT_URL": service.endpoint,
+            "AWS_ACCESS_KEY_ID": access_key,
+            "AWS_SECRET_ACCESS_KEY": secret_key,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        with _running(service):
+            yield service
+
+
+def node(program, endpoint, *arguments):
+    """Runs a program in collector/node/ to its end, sending its spans to an OTLP/HTTP endpoint."""
+    env = os.environ | {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{endpoint}/v1/traces"}
+    command = [SCRIPT, "start", "node", program, *arguments]
+    subprocess.run(command, env=env, check=True, timeout=PATIENCE)

@@ -1,0 +1,159 @@
+#!/usr/bin/env bash
+# Installs and starts the real components that the integration tests run against, on loopback only.
+#
+#   services.sh install collector|kafka|s3|node ...
+#   services.sh start collector CONFIG METRICS_PORT [OTELCOL_FLAG...]
+#   services.sh start kafka FOLDER PORT CONTROLLER_PORT
+#   services.sh start s3 FOLDER ACCESS_KEY SECRET_KEY PORT SEVEN_MORE_PORTS...
+#   services.sh start node PROGRAM [ARGUMENT...]    a file name in collector/node
+#   services.sh otelcol ARGUMENT...                 the Collector's own command line, such as `validate`
+#
+# `start` stays in the foreground and becomes the component, so a signal reaches it directly.
+# Give absolute paths. Starting again on the same FOLDER keeps the data.
+. "$(dirname "$0")/../../.ci/lib.sh"
+
+KAFKA_VERSION=4.4.0
+SEAWEEDFS_VERSION=4.18
+NODE_VERSION=24
+MANIFEST="$PWD/collector-config/builder.yaml"
+PROGRAMS="$PWD/tests/integration/collector/node"
+
+# home COMPONENT: its folder in the cache, named after what it is made from, so that a change reinstalls it.
+home() {
+  local version
+  case "$1" in
+    collector) version=$(grep -v '^ *#' "$MANIFEST" | cksum | cut -d' ' -f1) ;;
+    kafka) version=$KAFKA_VERSION ;;
+    s3) version=$SEAWEEDFS_VERSION ;;
+    node) version=$NODE_VERSION-$(cksum <"$PROGRAMS/package.json" | cut -d' ' -f1) ;;
+    *) fail "unknown component '$1': choose collector, kafka, s3 or node" ;;
+  esac
+  echo "$CACHE/services/$1-$version"
+}
+
+fail() {
+  echo "services.sh: $*" >&2
+  exit 2
+}
+
+conda_forge() {
+  micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$PWD/conda" "$1"
+}
+
+# Each install_* runs in the component's own empty folder.
+
+install_collector() {
+  # Unoptimised code compiles much sooner. The builder gets the Collector's flags, so they share compiled packages.
+  local release gcflags='all=-N -l -dwarf=false'
+  release=$(sed -n 's/^  version: //p' "$MANIFEST")
+  export CGO_ENABLED=0 GOGC=400
+  GOBIN="$PWD" nice go install -trimpath -gcflags="$gcflags" -ldflags='-s -w' \
+    "go.opentelemetry.io/collector/cmd/builder@v$release"
+  nice ./builder --config "$MANIFEST" --gcflags="$gcflags" --ldflags='-s -w'
+}
+
+install_kafka() {
+  cat >pom.xml <<EOF
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>test</groupId><artifactId>broker</artifactId><version>0</version>
+  <dependencies>
+    <dependency><groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>$KAFKA_VERSION</version></dependency>
+    <dependency><groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version></dependency>
+  </dependencies>
+</project>
+EOF
+  mvn --batch-mode --quiet dependency:copy-dependencies -DoutputDirectory=libs
+}
+
+install_s3() {
+  conda_forge "seaweedfs=$SEAWEEDFS_VERSION"
+}
+
+install_node() {
+  conda_forge "nodejs=$NODE_VERSION" # both SDKs need a newer Node.js than Debian's
+  cp "$PROGRAMS/package.json" .
+  PATH="$PWD/conda/bin:$PATH" npm install --no-package-lock --no-audit --no-fund --no-update-notifier --ignore-scripts
+}
+
+install() {
+  local folder started=$SECONDS
+  folder=$(home "$1")
+  [ -e "$folder/installed" ] && return
+  rm -rf "$folder"
+  mkdir -p "$folder"
+  (
+    cd "$folder"
+    trap '[ $? = 0 ] || tail -n 40 install.log >&3' EXIT
+    "install_$1"
+  ) 3>&2 >"$folder/install.log" 2>&1
+  touch "$folder/installed"
+  echo "Installed $1 in $((SECONDS - started)) s"
+}
+
+# Sets INSTALLED to the component's folder.
+require() {
+  INSTALLED=$(home "$1")
+  [ -e "$INSTALLED/installed" ] || fail "$1 is not installed: run tests/integration/services.sh install $1"
+}
+
+start_collector() {
+  local config=$1 reader="{pull: {exporter: {prometheus: {host: 127.0.0.1, port: $2}}}}"
+  shift 2
+  exec "$INSTALLED/build/otelcol" --config "$config" --config "yaml:service::telemetry::metrics::readers: [$reader]" "$@"
+}
+
+start_kafka() {
+  local folder=$1 port=$2 controller=$3
+  mkdir -p "$folder"
+  cat >"$folder/server.properties" <<EOF
+process.roles=broker,controller
+node.id=1
+controller.quorum.voters=1@127.0.0.1:$controller
+controller.listener.names=CONTROLLER
+listeners=PLAINTEXT://127.0.0.1:$port,CONTROLLER://127.0.0.1:$controller
+log.dirs=$folder/data
+num.partitions=4
+message.max.bytes=41943040
+offsets.topic.num.partitions=1
+offsets.topic.replication.factor=1
+group.initial.rebalance.delay.ms=0
+EOF
+  local java=(java -Xmx1g -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -cp "$INSTALLED/libs/*")
+  [ -e "$folder/data/meta.properties" ] ||
+    "${java[@]}" kafka.tools.StorageTool format --cluster-id b3RlbC13aXRuZXNzLXRlcw --config "$folder/server.properties"
+  exec "${java[@]}" kafka.Kafka "$folder/server.properties"
+}
+
+start_s3() {
+  local folder=$1
+  export AWS_ACCESS_KEY_ID=$2 AWS_SECRET_ACCESS_KEY=$3
+  shift 3
+  mkdir -p "$folder"
+  cd "$folder"
+  exec "$INSTALLED/conda/bin/weed" server -dir="$folder" -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false \
+    -master.volumeSizeLimitMB=256 -volume.max=200 -volume.preStopSeconds=0 -s3 -s3.port.iceberg=0 \
+    -filer.localSocket="$folder/filer.sock" -s3.localSocket="$folder/s3.sock" \
+    -s3.port="$1" -s3.port.grpc="$2" -master.port="$3" -master.port.grpc="$4" \
+    -volume.port="$5" -volume.port.grpc="$6" -filer.port="$7" -filer.port.grpc="$8"
+}
+
+start_node() {
+  # The programs are CommonJS, whose loader follows NODE_PATH to the packages in the cache.
+  NODE_PATH="$INSTALLED/node_modules" exec "$INSTALLED/conda/bin/node" "$PROGRAMS/$1" "${@:2}"
+}
+
+case "${1:-}" in
+  install)
+    for component in "${@:2}"; do install "$component"; done
+    ;;
+  start)
+    require "${2:-}"
+    "start_$2" "${@:3}"
+    ;;
+  otelcol)
+    require collector
+    exec "$INSTALLED/build/otelcol" "${@:2}"
+    ;;
+  *) fail "usage: install COMPONENT... | start COMPONENT ARGUMENT... | otelcol ARGUMENT..." ;;
+esac
