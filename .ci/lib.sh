@@ -3,7 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 CACHE="${XDG_CACHE_HOME:-$HOME/.cache}/otel-witness-ci"
-export OTEL_WITNESS_CI=1 # tests/conftest.py then turns each skip into a failure
+export FAIL_ON_SKIP=1 # tests/conftest.py then turns each skip into a failure
 export DO_NOT_TRACK=1
 mkdir -p "$CACHE"
 

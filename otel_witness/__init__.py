@@ -1,0 +1,48 @@
+"""An audit trail for AI agents that a stranger can verify.
+
+Each name is imported when it is first used, so importing the package costs next to nothing.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from otel_witness.audit.query import read_records as read_records
+    from otel_witness.audit.verifier import verify as verify
+    from otel_witness.errors import GuardrailViolation as GuardrailViolation
+    from otel_witness.errors import WitnessError as WitnessError
+    from otel_witness.instrumentations.switch import instrument as instrument
+    from otel_witness.instrumentations.switch import uninstrument as uninstrument
+    from otel_witness.live.manual import agent_run as agent_run
+    from otel_witness.live.manual import record_decision as record_decision
+    from otel_witness.live.manual import step as step
+    from otel_witness.live.manual import tool_call as tool_call
+    from otel_witness.spans.exporter import WitnessSpanExporter as WitnessSpanExporter
+    from otel_witness.spans.processor import WitnessSpanProcessor as WitnessSpanProcessor
+
+_MODULES = {
+    "GuardrailViolation": "errors",
+    "WitnessError": "errors",
+    "WitnessSpanExporter": "spans.exporter",
+    "WitnessSpanProcessor": "spans.processor",
+    "agent_run": "live.manual",
+    "instrument": "instrumentations.switch",
+    "read_records": "audit.query",
+    "record_decision": "live.manual",
+    "step": "live.manual",
+    "tool_call": "live.manual",
+    "uninstrument": "instrumentations.switch",
+    "verify": "audit.verifier",
+}
+__all__ = list(_MODULES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib import import_module
+
+        found = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return found
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,1 @@
+"""Benchmarks. `benchmarks/run.sh` runs them all and writes docs/performance.md."""

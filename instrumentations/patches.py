@@ -1,0 +1,44 @@
+"""Changes to a framework that can be undone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+"""wrapt's form: (wrapped, instance, args, kwargs)."""
+
+
+class Patches:
+    def __init__(self) -> None:
+        self.active = True
+        """False once undone. A hook that cannot be taken off an object must check this."""
+        self._undo: list[Callable[[], object]] = []
+
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        """Wrap `name` ("function" or "Class.method") of a module, class or module name.
+
+        Raises if it is not there, which is how a moved hook point is noticed.
+        """
+        holder, attribute, original = wrapt.resolve_path(owner, name)
+        was_own = attribute in vars(holder)
+        ours = wrapt.FunctionWrapper(original, wrapper, enabled=lambda: self.active)
+        setattr(holder, attribute, ours)
+
+        def restore() -> None:
+            if vars(holder).get(attribute) is not ours:
+                return  # another library has wrapped ours, which now only passes calls on
+            if was_own:
+                setattr(holder, attribute, original)
+            else:
+                delattr(holder, attribute)
+
+        self.on_undo(restore)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        self.active = False
+        while self._undo:
+            self._undo.pop()()

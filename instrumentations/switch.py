@@ -1,0 +1,113 @@
+"""Switches instrumentations on and off, each when the program imports its framework."""
+
+import importlib
+import logging
+import os
+from functools import partial
+from typing import Unpack
+
+import wrapt
+
+from otel_witness.instrumentations.catalog import FRAMEWORKS, Framework
+from otel_witness.instrumentations.patches import Patches
+from otel_witness.journal.layout import StrPath
+from otel_witness.live import auto
+from otel_witness.settings import Options
+
+_log = logging.getLogger("otel_witness")
+_wanted: set[Framework] = set()
+_installed: dict[Framework, Patches] = {}
+
+problems: dict[Framework, str] = {}
+"""Why a framework that the program imported is not hooked."""
+
+
+def instrument(home: StrPath | None = None, **options: Unpack[Options]) -> None:
+    """Record this process: every tracer provider, and every supported framework that it imports.
+
+    Takes the options of WitnessSpanProcessor.
+    """
+    auto.start(home, **options)
+    enable_all()
+
+
+def uninstrument() -> None:
+    """Take the hooks off every framework. Spans are still recorded."""
+    for framework in FRAMEWORKS:
+        disable(framework)
+
+
+def enable_all() -> None:
+    disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "")
+    skip = {name.strip() for name in disabled.split(",")}
+    for framework in FRAMEWORKS:
+        if entry_point_name(framework) not in skip:
+            enable(framework)
+
+
+def entry_point_name(framework: Framework) -> str:
+    return "witness_" + framework.name.replace("-", "_")
+
+
+def enable(framework: Framework) -> None:
+    if framework not in _wanted:
+        _wanted.add(framework)
+        wrapt.register_post_import_hook(partial(_install, framework), framework.trigger)
+
+
+def disable(framework: Framework) -> None:
+    _wanted.discard(framework)
+    if (patches := _installed.pop(framework, None)) is not None:
+        patches.undo()
+
+
+def is_installed(framework: Framework) -> bool:
+    return framework in _installed
+
+
+def installed_version(framework: Framework) -> str | None:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version(framework.distribution)
+    except PackageNotFoundError:
+        return None
+
+
+def _install(framework: Framework, _trigger: object) -> None:
+    if framework not in _wanted or framework in _installed:
+        return
+    version = installed_version(framework)
+    if version is None:  # the program has a module of its own by that name
+        return
+    from packaging.specifiers import SpecifierSet
+
+    patches = _installed[framework] = Patches()
+    try:
+        if not SpecifierSet(framework.versions).contains(version, prereleases=True):
+            raise LookupError(f"only versions {framework.versions} are supported")
+        module = importlib.import_module(framework.module)
+        module.install(patches)
+        module.SOURCE.claim()
+        patches.on_undo(module.SOURCE.release)
+        problems.pop(framework, None)
+    except Exception as error:
+        _installed.pop(framework).undo()
+        cause = str(error) if type(error) is LookupError else f"a hook point has moved ({error!r})"
+        problems[framework] = cause
+        _log.warning(
+            "otel-witness cannot hook %s %s: %s. Only its spans are recorded, and no call of it "
+            "can be refused.",
+            framework.distribution,
+            version,
+            cause,
+        )
+        _fall_back(framework)
+
+
+def _fall_back(framework: Framework) -> None:
+    """pydantic-ai's spans are off until asked for."""
+    if framework.name == "pydantic-ai":
+        from otel_witness.instrumentations.pydantic_ai_spans import switch_on
+
+        switch_on()

@@ -1,0 +1,3 @@
+from otel_witness.cli import main
+
+main()

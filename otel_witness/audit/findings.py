@@ -1,0 +1,73 @@
+"""What verification finds."""
+
+from typing import Literal
+
+import msgspec
+
+from otel_witness.audit.scan import Problem
+from otel_witness.records.schema import Record
+
+Verdict = Literal[
+    "invalid", "diverged", "unpinned", "incomplete", "unwitnessed", "valid", "witnessed"
+]
+
+EXIT_CODES: dict[Verdict, int] = {
+    "invalid": 1,
+    "diverged": 1,
+    "unpinned": 3,
+    "incomplete": 4,
+    "unwitnessed": 5,
+    "valid": 0,
+    "witnessed": 0,
+}
+"""From the worst verdict to the best."""
+
+
+def worst(*verdicts: Verdict) -> Verdict:
+    return min(verdicts, key=list(EXIT_CODES).index)
+
+
+class JournalReport(msgspec.Struct):
+    journal: str
+    path: str
+    verdict: Verdict = "valid"
+    problems: list[Problem] = []
+    """Why the verdict is not better, worst first."""
+    origin: str | None = None
+    key: str | None = None
+    """The vkey that the journal names. It is trusted only if the verdict says so."""
+    records: int = 0
+    signed: int = 0
+    """How many records the checkpoint covers."""
+    calls: int = 0
+    open_calls: list[Record] = []
+    gaps: list[Record] = []
+    rollback_checked: bool = False
+    notes: list[str] = []
+
+    def lower(self, verdict: Verdict, message: str, seq: int | None = None) -> None:
+        """Record a problem. A verdict can only get worse."""
+        is_worst = worst(self.verdict, verdict) != self.verdict
+        self.problems.insert(0 if is_worst else len(self.problems), Problem(message, seq))
+        self.verdict = worst(self.verdict, verdict)
+
+
+class Report(msgspec.Struct):
+    """True only if the verdict is `valid` or `witnessed`."""
+
+    verdict: Verdict
+    rollback_checked: bool
+    calls: int
+    """A call that several journals recorded counts once."""
+    journals: list[JournalReport]
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+    @property
+    def open_calls(self) -> list[Record]:
+        return [call for journal in self.journals for call in journal.open_calls]
+
+    def __bool__(self) -> bool:
+        return self.exit_code == 0

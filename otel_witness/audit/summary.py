@@ -1,0 +1,63 @@
+"""What a record says, in a few words."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from otel_witness.records.payload import Payload
+from otel_witness.records.schema import Record
+
+_CONTENT = ("error", "result", "arguments", "prompt", "requested_arguments", "state")
+
+
+def summarize(record: Record, payload: Payload, limit: int) -> str:
+    parts = [_of_record(record)]
+    for name in _CONTENT:
+        if name in payload and (name != "arguments" or record.event != "stop"):
+            label = "for " if name == "arguments" and record.event == "post_tool_use" else ""
+            parts.append(label + _text(payload[name], name)[:limit])
+    if record.unseen:
+        parts.append("asked for but not seen: " + ", ".join(record.unseen))
+    return "  ".join(filter(None, parts))
+
+
+def _of_record(record: Record) -> str:
+    if record.counterparty:
+        return ("to " if record.event == "handoff_sent" else "from ") + record.counterparty
+    if record.event == "gap":
+        return f"{'some' if record.count is None else record.count} lost: {record.reason}"
+    if record.event == "journal_open":
+        return (
+            f"succeeds {record.previous}: {record.reason}"
+            if record.previous
+            else record.origin or ""
+        )
+    if record.event == "prune":
+        return f"records before {record.first} removed"
+    if record.event == "erasure":
+        return f"content of {record.count} records erased"
+    if record.enforced is False:
+        return "(not enforced)"
+    return "(seen afterwards)" if record.capture == "after" else ""
+
+
+def _text(value: Any, name: str) -> str:
+    if name == "error" and isinstance(value, Mapping):
+        return ": ".join(str(value[key]) for key in ("type", "message") if value.get(key))
+    if isinstance(value, str):
+        return value
+    if name in ("prompt", "result") and (said := _said(value)):
+        return said
+    try:
+        return msgspec.json.encode(value).decode()
+    except (TypeError, ValueError):
+        return ascii(value)
+
+
+def _said(messages: Any) -> str:
+    """The text in a list of GenAI messages."""
+    try:
+        return " ".join(p["content"] for m in messages for p in m["parts"] if p["type"] == "text")
+    except (TypeError, KeyError):
+        return ""

@@ -1,0 +1,28 @@
+"""Starts recording before a program's first line, for `run` and `opentelemetry-instrument`."""
+
+import os
+import sys
+
+
+def start(*, frameworks: bool = False) -> None:
+    """Record this process if OTEL_WITNESS_ENABLED is true. A wrong setting stops it."""
+    if not os.environ.get("OTEL_WITNESS_ENABLED"):
+        return
+    from otel_witness.errors import WitnessError
+    from otel_witness.instrumentations import switch
+    from otel_witness.live import auto
+    from otel_witness.settings import is_enabled, read_settings
+
+    try:
+        if not is_enabled():
+            return
+        settings = read_settings()
+        auto.watch()
+        if settings.rules or settings.trust or "opentelemetry.sdk.trace" in sys.modules:
+            auto.processor()
+        if frameworks:
+            switch.enable_all()
+    except (WitnessError, OSError) as error:
+        # An exception here would be logged and passed over, and the program would run unrecorded.
+        print(f"otel-witness: {error}", file=sys.stderr, flush=True)
+        os._exit(2)

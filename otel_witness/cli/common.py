@@ -1,0 +1,106 @@
+"""Options and output that commands share."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeVar
+
+import click
+
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+def _set_home(_context: click.Context, _option: click.Parameter, home: str | None) -> None:
+    if home is not None:
+        if not home.strip():
+            raise click.BadParameter("it is empty")
+        os.environ["OTEL_WITNESS_HOME"] = os.path.abspath(os.path.expanduser(home))
+
+
+def home_option(command: Decorated) -> Decorated:
+    """`--home` sets the variable, so `find_home()` and every child process agree on it."""
+    return click.option(
+        "--home",
+        metavar="DIR",
+        expose_value=False,
+        is_eager=True,
+        callback=_set_home,
+        help="Holds keys, journals and vaults. [default: OTEL_WITNESS_HOME, or your data folder]",
+    )(command)
+
+
+def json_option(command: Decorated) -> Decorated:
+    return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
+
+
+class Moment(click.ParamType):  # type: ignore[type-arg]
+    """An ISO 8601 date or time, in UTC unless it has a zone, or an age such as `90d`."""
+
+    name = "time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if isinstance(value, datetime):
+            return value
+        text = value.strip()
+        try:
+            if age := re.fullmatch(r"([0-9]+) ?([smhdw])", text.lower()):
+                return datetime.now(UTC) - timedelta(seconds=int(age[1]) * _UNITS[age[2]])
+            moment = datetime.fromisoformat(text.upper())
+        except (ValueError, OverflowError):
+            hint = "write 2027-01-31, 2027-01-31T09:30+01:00, or an age such as 15m, 2h or 90d"
+            self.fail(f"{text!r} is not a time: {hint}", param, ctx)
+        return moment.replace(tzinfo=moment.tzinfo or UTC)
+
+
+def plain(text: str) -> str:
+    """Users' text for a terminal: control and direction characters are shown, never obeyed."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def clock(time_us: int) -> str:
+    try:
+        return datetime.fromtimestamp(time_us // 1_000_000, UTC).strftime("%Y-%m-%d %H:%M:%S")
+    except (ValueError, OverflowError, OSError):
+        return str(time_us)
+
+
+def print_json(value: Any) -> None:
+    import msgspec
+
+    click.echo(msgspec.json.encode(value))
+
+
+@contextmanager
+def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances a bar. The bar appears only on a terminal, after a moment."""
+    import time
+
+    began, done = time.monotonic(), 0
+    bar: Any = None
+
+    def advance(count: int) -> None:
+        nonlocal bar, done
+        done += count
+        if bar is None and time.monotonic() - began > 0.4 and sys.stderr.isatty():
+            from rich import console, progress
+
+            columns = "{task.description}", progress.BarColumn(), progress.MofNCompleteColumn()
+            screen = console.Console(stderr=True)
+            bar = progress.Progress(*columns, console=screen, transient=True)
+            bar.add_task(label, total=total)
+            bar.start()
+        if bar is not None:
+            bar.update(bar.task_ids[0], completed=done)
+
+    try:
+        yield advance
+    finally:
+        if bar is not None:
+            bar.stop()

@@ -1,0 +1,53 @@
+"""`otel-witness run`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from otel_witness.cli.common import home_option, plain
+from otel_witness.settings import PREFIX, read_settings
+
+_SITE = Path(__file__).parent.parent / "bootstrap" / "site"
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option("--rules", metavar="FILE", help="Enforce these guard rules.")
+@click.option("--trust", metavar="FILE", help="Have the witnesses of this policy cosign.")
+@click.option("--service", metavar="NAME", help="Name the journal. [default: OTEL_SERVICE_NAME]")
+@home_option
+@click.argument("program", nargs=-1, required=True, metavar="-- COMMAND...")
+def command(
+    rules: str | None, trust: str | None, service: str | None, program: tuple[str, ...]
+) -> None:
+    """Run COMMAND, and record the agents in it and in every Python process that it starts.
+
+    COMMAND takes over this process, so its exit status and signals are its own.
+    """
+    settings = read_settings(None, {"rules": rules, "trust": trust})
+    if settings.rules or settings.trust:
+        from otel_witness.wiring import check_files
+
+        check_files(settings)
+    # Paths are made absolute, as the program may change folder before it starts a child.
+    paths = {"HOME": settings.home, "RULES": settings.rules, "TRUST": settings.trust}
+    if os.path.isfile(key := os.environ.get(PREFIX + "KEY", "")):
+        paths["KEY"] = Path(key).absolute()
+    environment = os.environ | {PREFIX + name: str(path) for name, path in paths.items() if path}
+    environment[PREFIX + "ENABLED"] = "true"
+    environment["PYTHONPATH"] = _joined(str(_SITE), os.environ.get("PYTHONPATH"))
+    if service:
+        environment["OTEL_SERVICE_NAME"] = service
+    for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(program[0], program, environment)
+    except OSError as error:
+        click.echo(f"otel-witness: cannot run {plain(program[0])}: {error.strerror}", err=True)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def _joined(*paths: str | None) -> str:
+    return os.pathsep.join(filter(None, paths))

@@ -1,0 +1,47 @@
+"""`otel-witness seal`."""
+
+import sys
+from typing import Any
+
+import click
+
+from otel_witness.cli.common import home_option, json_option, plain, print_json
+from otel_witness.errors import JournalUnusable
+from otel_witness.journal import debts
+from otel_witness.journal.checkpoints import SignedCheckpoint
+from otel_witness.journal.keys import Signer, own_signers
+from otel_witness.journal.layout import CHECKPOINT, Place, find_home
+from otel_witness.journal.own import open_own, places_at
+
+
+@click.command("seal")
+@click.argument("path", required=False)
+@json_option
+@home_option
+def command(path: str | None, as_json: bool) -> None:
+    """Sign what a killed process wrote last, once the vault shows that a key holder wrote it.
+
+    The next writer would do the same. Exits with 1 if a journal could not be sealed.
+    """
+    home = find_home()
+    signers = own_signers(home)
+    results = [_seal(place, signers) for place in places_at(path, home)]
+    if as_json:
+        print_json({"journals": results})
+    for result in () if as_json else results:
+        done = f"{result.get('sealed')} record(s) newly signed, {result.get('signed')} in all"
+        outcome = f"not sealed, because {result['problem']}" if "problem" in result else done
+        click.echo(plain(f"{result['journal']}: {outcome}"))
+    sys.exit(any(result.get("reason", "rotated") != "rotated" for result in results))
+
+
+def _seal(place: Place, signers: list[Signer]) -> dict[str, Any]:
+    try:
+        journal = open_own(place, signers)
+        before = journal.signed_when_opened
+        debts.settle(journal)
+        journal.close()
+    except JournalUnusable as error:
+        return {"journal": place.name, "problem": str(error), "reason": error.reason}
+    size = SignedCheckpoint.read(place.public / CHECKPOINT).checkpoint.size
+    return {"journal": place.name, "sealed": size - before, "signed": size}

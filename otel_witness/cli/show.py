@@ -1,0 +1,69 @@
+"""`otel-witness show`."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import click
+import msgspec
+
+from otel_witness.audit.query import Filter, Query, Row
+from otel_witness.cli import listing
+from otel_witness.cli.common import Moment, home_option, json_option, plain
+from otel_witness.errors import UsageError
+from otel_witness.records.schema import OUTCOMES, SALT_SIZE
+
+
+@click.command("show")
+@click.argument("path", required=False)
+@click.option("--agent", metavar="NAME")
+@click.option("--tool", metavar="NAME")
+@click.option("--outcome", type=click.Choice(OUTCOMES, case_sensitive=False))
+@click.option("--user", metavar="ID", help="Needs the vault, where user ids are kept.")
+@click.option("--trace", metavar="ID", help="A trace id, or the start of one.")
+@click.option("--since", type=Moment(), help="A UTC date or time, or an age such as 2h.")
+@click.option("--until", type=Moment(), help="Up to, and not including, this time.")
+@click.option("--last", type=click.IntRange(1), metavar="N", help="Only the newest N that match.")
+@click.option("--tree", is_flag=True, help="Draw each run as a tree.")
+@json_option
+@home_option
+def command(
+    path: str | None, last: int | None, tree: bool, as_json: bool, **conditions: Any
+) -> None:
+    """List the records at PATH, or else the home's, with their content where the vault has it.
+
+    This does not check them: `verify` does.
+    """
+    if tree and as_json:
+        raise click.UsageError("Give --tree or --json, not both.")
+    with Query(path) as query:
+        if conditions["user"] is not None and (closed := query.without_vault):
+            if closed == query.journals:
+                raise UsageError("--user needs the vault, and no key of this home opens it")
+            _warn(f"--user cannot search {', '.join(closed)}: no key of this home opens the vault")
+        rows = query.rows(Filter(**conditions), last)
+        if as_json:
+            _print_json(rows)
+        else:
+            lines = listing.trees(rows) if tree else listing.table(rows, len(query.journals) > 1)
+            if not sum(click.echo(line) is None for line in lines):  # type: ignore[func-returns-value]
+                _warn("no record matches")
+        if query.unreadable:
+            _warn(f"{query.unreadable} line(s) are not records. Run `otel-witness verify`")
+
+
+def _warn(message: str) -> None:
+    click.echo(f"otel-witness: {plain(message)}", err=True)
+
+
+def _print_json(rows: Iterable[Row]) -> None:
+    """Each line and payload is spliced in as stored, so that no value is changed on the way."""
+    write = sys.stdout.buffer.write
+    for row in rows:
+        added: dict[str, Any] = {"journal": row.journal, "signed": row.signed}
+        if row.salted is not None:
+            added["payload"] = msgspec.Raw(row.salted[SALT_SIZE:])
+        if row.altered:
+            added["altered"] = True
+        write(row.line.rstrip()[:-1] + b"," + msgspec.json.encode(added)[1:] + b"\n")
+    sys.stdout.buffer.flush()

@@ -1,0 +1,97 @@
+"""`otel-witness verify`."""
+
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import click
+
+from otel_witness.audit.findings import EXIT_CODES, JournalReport, Report, Verdict
+from otel_witness.audit.verifier import verify
+from otel_witness.cli.common import clock, home_option, json_option, plain, print_json, progress
+
+_LISTED = 20
+_MAX_WORKERS = 8
+_MEANINGS: dict[Verdict, str] = {
+    "witnessed": "intact, signed by a trusted key, and cosigned by enough witnesses",
+    "valid": "intact, and signed by a trusted key",
+    "unwitnessed": "intact and trusted, but too few witnesses have cosigned it",
+    "incomplete": "what is signed is intact, but something is missing or unsigned",
+    "unpinned": "consistent, but no trusted key says who wrote it",
+    "diverged": "it contradicts what was seen of it earlier",
+    "invalid": "it has been changed, or is not signed by a trusted key",
+}
+
+
+@click.command("verify")
+@click.argument("path", required=False)
+@click.option(
+    "--key", "keys", multiple=True, metavar="KEY", help="Trust this key, or file of keys."
+)
+@click.option(
+    "--checkpoint", "checkpoints", multiple=True, metavar="FILE", help="A checkpoint saved earlier."
+)
+@json_option
+@home_option
+def command(
+    path: str | None, keys: tuple[str, ...], checkpoints: tuple[str, ...], as_json: bool
+) -> None:
+    """Check the journals at PATH, or else the home's.
+
+    \b
+    Exit status: 0 valid or witnessed, 1 invalid or diverged, 2 nothing to verify,
+    3 unpinned, 4 incomplete, 5 unwitnessed.
+    """
+    count = min(os.cpu_count() or 1, _MAX_WORKERS)
+    with (
+        ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as workers,
+        progress("Verifying records") as advance,
+    ):
+        report = verify(path, keys, checkpoints=checkpoints, progress=advance, workers=workers)
+    if as_json:
+        print_json(report)
+    else:
+        _print(report)
+    sys.exit(report.exit_code)
+
+
+def _styled(verdict: Verdict) -> str:
+    return click.style(
+        verdict, fg={0: "green", 1: "red"}.get(EXIT_CODES[verdict], "yellow"), bold=True
+    )
+
+
+def _print(report: Report) -> None:
+    for journal in report.journals:
+        click.echo(f"{plain(journal.journal)}: {_styled(journal.verdict)}")
+        for line in _details(journal):
+            click.echo(f"  {plain(line)}")
+    if report.rollback_checked:
+        click.echo("Rollback was checked.")
+    else:
+        click.echo("Rollback was not checked: that needs --checkpoint or --trust.")
+    click.echo(f"Verdict: {_styled(report.verdict)} ({_MEANINGS[report.verdict]})")
+
+
+def _details(journal: JournalReport) -> list[str]:
+    lines = _some([f"Problem: {problem.message}" for problem in journal.problems])
+    if journal.key:
+        lines.append(f"{journal.records:,} records, {journal.calls:,} tool calls")
+    return (
+        lines
+        + _some(journal.notes)
+        + _some(
+            [
+                f"Open call: record {call.seq}, {call.tool or 'a tool'}"
+                + (f" by {call.agent}" if call.agent else "")
+                + f" at {clock(call.time_us)} UTC, has no outcome"
+                for call in journal.open_calls
+            ]
+        )
+    )
+
+
+def _some(lines: list[str]) -> list[str]:
+    more = [f"... and {len(lines) - _LISTED:,} more; --json has them all"]
+    return lines if len(lines) <= _LISTED else lines[:_LISTED] + more

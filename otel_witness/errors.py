@@ -1,0 +1,35 @@
+"""Errors, grouped by what the caller should do about them."""
+
+
+class WitnessError(Exception):
+    """The base of every error that otel-witness raises on purpose."""
+
+
+class UsageError(WitnessError, ValueError):
+    """A setting, key, path or input is wrong. Correct it and try again."""
+
+
+class EvidenceError(WitnessError):
+    """Signed or chained data does not hold. Trying again will not help."""
+
+
+class StorageError(WitnessError):
+    """A record is not safely stored yet. Trying again may help."""
+
+
+class JournalUnusable(WitnessError):
+    """This journal must not be written to. Recording goes on in a successor."""
+
+    def __init__(self, message: str, reason: str = "damaged", lost: int = 0) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.lost = lost
+
+
+class GuardrailViolation(WitnessError):
+    """A call was refused, and its body did not run.
+
+    The message is for the developer and may name a rule. `refusal` is what a model may see.
+    """
+
+    refusal = "This tool call was not permitted, and did not run."

@@ -1,0 +1,110 @@
+"""Durable writes and file locks."""
+
+import errno
+import os
+import time
+from collections.abc import Callable
+from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
+from pathlib import Path
+
+LOCK_PATIENCE = 3.0
+"""Seconds that a lock may stay held with no sign of progress."""
+
+sync_data: Callable[[int], None] = getattr(os, "fdatasync", os.fsync)
+_TRY = LOCK_EX | LOCK_NB
+
+
+def write_at(fd: int, data: bytes, offset: int) -> None:
+    """Write all of `data`. A short write is continued, so that its cause is raised."""
+    while data:
+        written = os.pwrite(fd, data, offset)
+        data, offset = data[written:], offset + written
+
+
+def write_synced(path: Path, data: bytes, mode: int = 0o644) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+    try:
+        write_at(fd, data, 0)
+        sync_data(fd)
+    finally:
+        os.close(fd)
+
+
+def sync_folder(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def replace(path: Path, data: bytes, mode: int = 0o644) -> None:
+    """Leave the old file or the new one, whatever happens. The caller excludes other writers."""
+    draft = path.with_name(f".{path.name}.new")
+    write_synced(draft, data, mode)
+    os.replace(draft, path)
+
+
+def create_once(path: Path, data: bytes, mode: int = 0o644) -> None:
+    """Create a whole, durable file, unless another process has done so first."""
+    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+    try:
+        write_synced(draft, data, mode)
+        os.link(draft, path)
+    except FileExistsError:
+        pass
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def make_private_folder(path: Path) -> None:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+class FileLock:
+    """An exclusive lock between processes, which the kernel frees when its holder dies."""
+
+    def __init__(
+        self, path: Path, progress: Callable[[], object] = lambda: None, *, create: bool = True
+    ) -> None:
+        self.path = path
+        self._flags = os.O_RDWR | os.O_CREAT if create else os.O_RDWR
+        self._progress = progress
+        self._fd = -1
+
+    def try_acquire(self) -> bool:
+        if self._fd < 0:
+            self._fd = os.open(self.path, self._flags, 0o600)
+        try:
+            flock(self._fd, _TRY)
+        except BlockingIOError:
+            return False
+        return True
+
+    def acquire(self) -> None:
+        """Raises TimeoutError if the holder is stopped, which must not hang an agent."""
+        pause, seen, deadline = 0.00002, self._progress(), time.monotonic() + LOCK_PATIENCE
+        while not self.try_acquire():
+            if time.monotonic() > deadline:
+                before, seen = seen, self._progress()
+                if seen == before:
+                    raise TimeoutError(errno.ETIMEDOUT, "another process holds it", str(self.path))
+                deadline = time.monotonic() + LOCK_PATIENCE
+            time.sleep(pause)
+            pause = min(pause * 2, 0.002)
+
+    def release(self) -> None:
+        flock(self._fd, LOCK_UN)
+
+    def close(self) -> None:
+        """Also what a forked child must do: it would otherwise share its parent's lock."""
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,263 @@
+"""The open end of a journal: finding it, catching up with other writers, and adding a line.
+
+Every method needs the journal's lock. A head only ever rests on a line that a signed checkpoint
+or a vault entry vouches for, and each line vouches for those before it. So its root may be signed.
+"""
+
+import os
+import time
+from contextlib import ExitStack, suppress
+from hashlib import sha256
+from io import BufferedReader, FileIO
+
+from otel_witness.errors import EvidenceError, JournalUnusable
+from otel_witness.journal import files, vault
+from otel_witness.journal.checkpoints import SignedCheckpoint
+from otel_witness.journal.keys import Signer
+from otel_witness.journal.layout import CHECKPOINT, RECORDS, Place, segment_name
+from otel_witness.journal.segments import read_blocks, split_lines
+from otel_witness.journal.tree import TILE, TILE_LEVEL, StoredTree, store_tile
+from otel_witness.records.payload import encode_payload
+from otel_witness.records.schema import (
+    SALT_SIZE,
+    Record,
+    attestation,
+    decode_record,
+    encode_record,
+)
+from otel_witness.tlog.checkpoint import Checkpoint
+from otel_witness.tlog.merkle import Range, leaf_hash, perfect_root
+
+SEGMENT_BYTES = 8 << 20
+VAULT_SEGMENT_BYTES = 64 << 20
+SEGMENT_MICROSECONDS = 86_400_000_000
+"""A segment ends at any of these, so that reopening is bounded and retention has whole days."""
+
+_NEAR_BYTES = 1 << 18
+_pack_header = vault.HEADER.pack
+
+
+def _open(path: os.PathLike[str], flags: int = 0) -> FileIO:
+    return FileIO(os.open(path, os.O_RDWR | flags, 0o600), "r+")
+
+
+def _refuse_if_rotated(line: bytes) -> None:
+    if b'"event":"rotation"' in line:
+        raise JournalUnusable("its key was rotated", "rotated")
+
+
+class Head:
+    def __init__(self, place: Place, signer: Signer) -> None:
+        """Start from the checkpoint, and follow the journal to its end."""
+        self.place = place
+        self._opened: tuple[FileIO, ...] = ()
+        self._folder = f"{place.public}/{RECORDS}/"
+        signed = SignedCheckpoint.read(place.public / CHECKPOINT)
+        signed.check(signer.public_key)
+        checkpoint = signed.checkpoint
+        self.origin = checkpoint.origin
+        self.size = self.sealed = checkpoint.size
+        self._cipher = vault.vault_cipher(signer, self.origin)
+        self._encrypt = self._cipher.encrypt
+
+        stored = StoredTree.at(place.public, checkpoint)
+        stored.mend_cache()
+        segments = stored.segments
+        # The tree stops at a tile's edge, so that each tile is hashed in one go. The last tile
+        # is read from the records, so that the line to chain on is vouched for, not just cached.
+        folded = max((self.size - 1) // TILE * TILE, segments.firsts[0])
+        self._tree = Range.read(stored.node, folded)
+        lines = list(segments.lines(folded, self.size))
+        self._leaves = list(map(leaf_hash, lines))
+        if not lines or self._root() != checkpoint.root:
+            raise EvidenceError("the records do not have the checkpoint's root")
+        self.prev = self._leaves[-1].hex()
+        _refuse_if_rotated(lines[-1])
+
+        self._enter(*segments.locate(self.size))
+        try:
+            self._skip_vault_to(self.size)
+            self.catch_up(far=True)
+        except BaseException:
+            self.close()
+            raise
+
+    def _enter(self, first: int, offset: int) -> None:
+        with ExitStack() as undo:
+            records = undo.enter_context(_open(self.place.segment(first)))
+            entries = _open(self.place.vault_segment(first), os.O_CREAT)
+            undo.pop_all()
+        self.close()
+        self._opened = self._records, self._vault = records, entries
+        self.first, self.offset, self._vault_offset = first, offset, 0
+        self.fd, self._vault_fd = self._records.fileno(), self._vault.fileno()
+        self._last_entry = 0, 0
+        self._deadline = 0
+        self.folders_synced = False
+
+    def _skip_vault_to(self, size: int) -> None:
+        """A vault may start late, as when a journal is restored alone, but never stop early."""
+        empty = size == self.first or not self._vault.seek(0, os.SEEK_END)
+        for seq, start, end in vault.entries(self._vault, self._vault_offset):
+            if seq >= size:
+                return
+            self._last_entry, self._vault_offset = (start, end), end
+            if seq == size - 1:
+                return
+        if not empty:
+            raise EvidenceError(f"the vault has no entry for record {size - 1}")
+
+    def catch_up(self, *, far: bool = False) -> bool:
+        """Follow what others have appended, and repair a line that a crash left torn.
+
+        Unless `far`, gives up and returns False where a new head would get there sooner.
+        After that, or any error, this head must be closed.
+        """
+        status = os.fstat(self.fd)
+        if status.st_size < self.offset:
+            raise EvidenceError(f"records before {self.size} were removed")
+        if not far and (self.offset < 0 or status.st_size - self.offset > _NEAR_BYTES):
+            return False
+        if not status.st_nlink:
+            return False
+        unproven = None
+        while True:
+            last, torn = self._follow()
+            if last:
+                self._last_entry = 0, 0
+                self._skip_vault_to(self.size)
+                start, end = self._last_entry
+                unproven = last, os.pread(self._vault_fd, end - start, start)
+            if self.size == self.first or not os.path.exists(self._next_segment()):
+                break
+            if not far:
+                return False
+            if torn:
+                raise EvidenceError(f"a segment ends in the middle of record {self.size}")
+            self._enter(self.size, 0)
+        if unproven:
+            # One entry vouches for the whole chain. The newest is the one that is never erased.
+            if vault.decrypt(self._cipher, self._leaves[-1], unproven[1]) is None:
+                raise EvidenceError(f"record {self.size - 1} was not written by a key holder")
+            _refuse_if_rotated(unproven[0])
+            self.fold()
+        if torn:
+            self._repair(torn)
+        return True
+
+    def _next_segment(self) -> str:
+        return self._folder + segment_name(self.size)
+
+    def _follow(self) -> tuple[bytes, bytes]:
+        """Chain on the rest of this segment. Returns its last whole line, and any bytes after."""
+        line = b""
+        self._records.seek(self.offset)
+        for block in read_blocks(BufferedReader(FileIO(self.fd, closefd=False))):
+            if not block.endswith(b"\n"):
+                return line, block
+            for line in split_lines(block):
+                if not line.startswith(b'{"seq":%d,"prev":"%b"' % (self.size, self.prev.encode())):
+                    raise EvidenceError(f"record {self.size} does not follow the one before it")
+                self._leaves.append(leaf := leaf_hash(line))
+                self.size, self.prev = self.size + 1, leaf.hex()
+            self.offset += len(block)
+        return line, b""
+
+    def _repair(self, torn: bytes) -> None:
+        """The repair record goes over the torn bytes, so they never vanish unrecorded."""
+        salted = os.urandom(SALT_SIZE) + encode_payload({"removed": torn})
+        record = attestation("repair", count=len(torn), commitment=sha256(salted).hexdigest())
+        self.write(record, salted, may_roll=False)
+        os.ftruncate(self.fd, self.offset)
+
+    def write(self, record: Record, salted: bytes, *, may_roll: bool = True) -> None:
+        """Append a record whose commitment is to `salted`. After an OSError nothing has changed."""
+        record.seq = seq = self.size
+        record.prev = self.prev
+        record.time_us = now = time.time_ns() // 1000
+        line = encode_record(record)
+        leaf = sha256(b"\0" + line).digest()
+        sealed = self._encrypt(leaf[:12], salted, leaf)
+        entry = _pack_header(seq, len(sealed)) + sealed
+        line += b"\n"
+        # The entry goes first, so that no whole line is ever without it. If the line never
+        # follows, the entry cannot be read (its nonce is the line's) and the next one covers it.
+        if os.pwrite(self._vault_fd, entry, self._vault_offset) < len(entry):
+            files.write_at(self._vault_fd, entry, self._vault_offset)
+        if os.pwrite(self.fd, line, self.offset) < len(line):
+            self._finish_line(line)
+        self.size = seq + 1
+        self.prev = leaf.hex()
+        self.offset += len(line)
+        self._vault_offset += len(entry)
+        self._leaves.append(leaf)
+        if may_roll and (not seq % TILE or now > self._deadline or len(entry) > 1 << 16):
+            self._maintain(now)
+
+    def _finish_line(self, line: bytes) -> None:
+        try:
+            files.write_at(self.fd, line, self.offset)
+        except OSError:
+            os.ftruncate(self.fd, self.offset)
+            raise
+
+    def _maintain(self, now: int) -> None:
+        """Housekeeping after a write. The record is in, so nothing here may fail it."""
+        self.fold()
+        with suppress(OSError, EvidenceError):
+            if not self._deadline:
+                self._deadline = now + SEGMENT_MICROSECONDS
+                with open(self.place.segment(self.first), "rb") as stream:
+                    began = decode_record(stream.readline()).time_us
+                self._deadline = began + SEGMENT_MICROSECONDS
+            full = self.offset >= SEGMENT_BYTES or self._vault_offset >= VAULT_SEGMENT_BYTES
+            if full or now > self._deadline:
+                self.roll()
+
+    def roll(self) -> None:
+        """Start a new segment. Only right after a write: that growth is how others learn of it."""
+        if self.size == self.first:
+            return
+        os.ftruncate(self._vault_fd, self._vault_offset)
+        files.sync_data(self._vault_fd)
+        files.sync_data(self.fd)
+        self.place.segment(self.size).touch(0o644)
+        self.offset = -1  # should entering fail, the next writer of this head opens a new one
+        self._enter(self.size, 0)
+
+    def fold(self) -> None:
+        """Move full tiles from the list of leaves into the tree and its cache."""
+        while len(self._leaves) >= (wanted := TILE - self._tree.end % TILE):
+            tile = self._leaves[:wanted]
+            if wanted == TILE:
+                digest = perfect_root(tile)
+                store_tile(self.place.public, self._tree.end // TILE, digest)
+                self._tree.push(TILE_LEVEL, digest)
+            else:
+                self._tree.extend(tile)
+            del self._leaves[:wanted]
+
+    def checkpoint(self) -> Checkpoint:
+        self.fold()
+        return Checkpoint(self.origin, self.size, self._root())
+
+    def _root(self) -> bytes:
+        tree = self._tree.copy()
+        tree.extend(self._leaves)
+        return tree.root()
+
+    def is_attached(self) -> bool:
+        """False if the open files were deleted or replaced, so that writes go nowhere."""
+        paths = self.place.segment(self.first), self.place.vault_segment(self.first)
+        try:
+            return all(map(os.path.samestat, map(os.stat, paths), map(os.fstat, self.fds)))
+        except FileNotFoundError:
+            return False
+
+    @property
+    def fds(self) -> tuple[int, int]:
+        return self.fd, self._vault_fd
+
+    def close(self) -> None:
+        for file in self._opened:
+            file.close()

@@ -1,0 +1,128 @@
+"""Signing keys: the home's own, one given in a setting, or any object that can sign."""
+
+import os
+import re
+from base64 import b64decode
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from otel_witness.errors import UsageError
+from otel_witness.journal import files
+from otel_witness.tlog.note import VerifierKey
+
+KEY_NAME = "otel-witness"
+MAX_KEY_FILE_BYTES = 1 << 20
+
+_HEX_SEED = re.compile(r"[0-9a-fA-F]{64}")
+_BASE64_SEED = re.compile(r"[A-Za-z0-9+/_-]{43}=")
+
+
+@runtime_checkable
+class Signer(Protocol):
+    """An Ed25519 key that may live elsewhere, such as in a KMS.
+
+    Signatures must be deterministic, as RFC 8032 has them: the vault's key is derived from one.
+    """
+
+    @property
+    def public_key(self) -> bytes:
+        """The 32 raw bytes."""
+
+    def sign(self, message: bytes, /) -> bytes: ...
+
+
+KeySource = Signer | Ed25519PrivateKey | bytes | str | os.PathLike[str]
+
+
+class LocalSigner:
+    def __init__(self, key: Ed25519PrivateKey) -> None:
+        self._key = key
+        self.public_key = key.public_key().public_bytes_raw()
+
+    def sign(self, message: bytes, /) -> bytes:
+        return self._key.sign(message)
+
+
+def public_vkey(signer: Signer) -> VerifierKey:
+    return VerifierKey(KEY_NAME, signer.public_key)
+
+
+def load_signer(source: KeySource, setting: str = "the key") -> Signer:
+    """Take a signer, a private key, a 32-byte seed, or text or a file that holds a key.
+
+    Errors name `setting` and never repeat the value, which may be a secret.
+    """
+    if isinstance(source, Ed25519PrivateKey):
+        return LocalSigner(source)
+    if isinstance(source, bytes) and len(source) == 32:
+        return LocalSigner(Ed25519PrivateKey.from_private_bytes(source))
+    if isinstance(source, str | os.PathLike):
+        text = os.fspath(source).strip()
+        if os.path.isfile(path := os.path.expanduser(text)):
+            text = read_key_file(Path(path))
+        return _parse_private_key(text, setting)
+    if isinstance(source, Signer) and isinstance(source.public_key, bytes):
+        return source
+    raise UsageError(f"{setting} is not an Ed25519 private key, a 32-byte seed or a signer")
+
+
+def read_key_file(path: Path) -> str:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(MAX_KEY_FILE_BYTES + 1)
+    if len(text) > MAX_KEY_FILE_BYTES:
+        raise UsageError(f"{path} is too large to be a key file")
+    return text.strip()
+
+
+def _parse_private_key(text: str, setting: str) -> Signer:
+    if _HEX_SEED.fullmatch(text):
+        return load_signer(bytes.fromhex(text))
+    if _BASE64_SEED.fullmatch(text):
+        return load_signer(b64decode(text, altchars=b"-_"))
+    if "-----BEGIN" not in text:
+        raise UsageError(
+            f"{setting} is not a private key: give a 32-byte Ed25519 seed in hex or base64, "
+            "a PEM key, or the path of a file that holds one"
+        )
+    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+    try:
+        key = load_pem_private_key(text.encode(), password=None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise UsageError(f"{setting} is not an unencrypted PEM private key") from None
+    if not isinstance(key, Ed25519PrivateKey):
+        raise UsageError(f"{setting} is not an Ed25519 key")
+    return LocalSigner(key)
+
+
+def key_file(home: Path) -> Path:
+    return home / "keys" / "signing.key"
+
+
+def new_key_text() -> bytes:
+    return os.urandom(32).hex().encode() + b"\n"
+
+
+def key_from_environment() -> Signer | None:
+    text = os.environ.get("OTEL_WITNESS_KEY", "").strip()
+    return load_signer(text, "OTEL_WITNESS_KEY") if text else None
+
+
+def home_signer(home: Path) -> Signer:
+    """The home's key file, made on first use."""
+    path = key_file(home)
+    if not path.exists():
+        files.make_private_folder(path.parent)
+        files.create_once(path, new_key_text(), 0o600)
+    return load_signer(path, str(path))
+
+
+def own_signers(home: Path) -> list[Signer]:
+    """Every key at hand, the current one first. Reading never creates a key."""
+    paths = sorted((home / "keys").glob("*.key"), key=lambda path: path != key_file(home))
+    stored = [load_signer(path, str(path)) for path in paths]
+    given = key_from_environment()
+    return [given, *stored] if given else stored

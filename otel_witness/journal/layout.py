@@ -1,0 +1,67 @@
+"""Where things are in a home."""
+
+import os
+import re
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple
+
+StrPath = str | os.PathLike[str]
+
+CHECKPOINT = "checkpoint"
+RECORDS = "records"
+
+_PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
+
+
+def find_home(home: StrPath | None = None) -> Path:
+    """The given home, else OTEL_WITNESS_HOME, else the user's data folder."""
+    chosen = home or os.environ.get("OTEL_WITNESS_HOME", "").strip()
+    if not chosen:
+        from platformdirs import user_data_path
+
+        return user_data_path("otel-witness")
+    return Path(chosen).expanduser().absolute()
+
+
+def folder_name(name: str) -> str:
+    """A safe folder for any journal name. Two names never share one, even where case is folded."""
+    if _PLAIN_NAME.fullmatch(name):
+        return name
+    readable = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:40] or "journal"
+    return f"{readable}={sha256(name.encode(errors='surrogatepass')).hexdigest()[:24]}"
+
+
+def segment_name(first: int) -> str:
+    return f"{first:012d}.jsonl"
+
+
+def vault_segment_name(first: int) -> str:
+    return f"{first:012d}.vault"
+
+
+class Place(NamedTuple):
+    """The two folders of one journal in a home."""
+
+    home: Path
+    name: str
+
+    @property
+    def public(self) -> Path:
+        return self.home / "journals" / self.name
+
+    @property
+    def vault(self) -> Path:
+        return self.home / "vault" / self.name
+
+    def segment(self, first: int) -> Path:
+        return self.public / RECORDS / segment_name(first)
+
+    def vault_segment(self, first: int) -> Path:
+        return self.vault / vault_segment_name(first)
+
+
+def places(home: Path) -> list[Place]:
+    """Every journal of a home."""
+    found = sorted(path.name for path in (home / "journals").glob("*") if path.is_dir())
+    return [Place(home, name) for name in found if not name.startswith(".")]

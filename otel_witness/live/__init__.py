@@ -1,0 +1,1 @@
+"""Recording from inside the program: hooks, decorators and automatic start-up."""

@@ -1,0 +1,1 @@
+"""Events to records: pairing, lineage, handoffs and gaps. Every source ends here."""

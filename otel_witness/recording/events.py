@@ -1,0 +1,199 @@
+"""What sources tell the recorder.
+
+A source makes an Agent, Call or Memory, hands it to the recorder when it starts, fills in what
+came of it, and hands it over again when it ends.
+"""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import UNSET, Struct
+
+from otel_witness.records.schema import Outcome
+
+if TYPE_CHECKING:
+    from otel_witness.journal.writer import Journal
+    from otel_witness.recording.outlet import Outlet
+
+
+Describer = tuple[str, object, str]
+"""Who told of an activity, and how: an instrumentation scope or hook, a span kind, a span name."""
+
+
+class Activity(Struct, eq=False, kw_only=True):
+    """Something with a start and an end. UNSET marks content that is not known."""
+
+    name: str | None = None
+    parent: "Activity | None" = None
+    service: str | None = None
+    trace_id: str | None = None
+    span_id: str | None = None
+    user_id: Any = None
+    conversation_id: Any = None
+    input: Any = UNSET
+    """A call's arguments, an agent's prompt, or a memory query."""
+    result: Any = UNSET
+    error: Any = None
+    outcome: Outcome = "ok"
+    cut: tuple[str, ...] = ()
+    """Payload members that a length limit may have cut short."""
+    late: bool = False
+    """Seen only after the action, so its records keep the two times below."""
+    started_us: int | None = None
+    ended_us: int | None = None
+
+    # Kept by the source, to know one activity when it is described twice.
+    described_by: tuple["Describer", ...] = ()
+    span: Any = None
+    """The open span that this came from, whose attributes may yet grow."""
+    own_span: Any = None
+    """The span that a hook emitted for this."""
+    hooked: bool = False
+    """Reported by a hook, which knows better than any span."""
+
+    # Kept by the recorder.
+    scope: "Agent | None" = None
+    """The nearest agent or workflow around this one."""
+    order: int = 0
+    """Grows with each start, so the later of two enclosing activities is the inner one."""
+    ended: bool = False
+    outlet: "Outlet | None" = None
+    journal: "Journal | None" = None
+    """Where the opening record is, with `seq`. None while it waits to be written."""
+    seq: int = -1
+    input_recorded: bool = False
+    incomplete: bool = False
+    """Some of its content could not be encoded."""
+
+
+class Request(Struct):
+    """A tool call that a model asked for."""
+
+    tool: str | None
+    call_id: str | None = None
+    arguments: Any = UNSET
+    reasoning: str | None = None
+    seen: bool = False
+    stale: bool = False
+    """A later turn has asked for other calls since."""
+
+
+class ModelTurn(Struct):
+    """One answer of a model."""
+
+    requests: list[Request]
+    hooked: bool = False
+
+
+class Handoff(Struct, eq=False):
+    """State that one agent passed to another. Both sides commit to the same salt and bytes."""
+
+    sender: str | None
+    target: str | None
+    salt: bytes
+    payload: bytes
+    call_id: str | None = None
+    received: bool = False
+
+
+class Agent(Activity, eq=False, kw_only=True):
+    """One invocation of an agent, or of a workflow of agents."""
+
+    workflow: bool = False
+    reports_turns: bool = False
+    """Its hooks report what the model asked for, so model spans are not read."""
+    handoff: Handoff | None = None
+    """What this agent was handed, where the source knows. Otherwise the recorder matches names."""
+
+    # Kept by the recorder.
+    results: list[int] = []
+    requests: list[Request] = []
+    unseen: list[Request] = []
+    history: Any = None
+    """On the outermost agent: what a guard remembers of the run."""
+
+    @property
+    def run(self) -> "Agent":
+        agent = self
+        while agent.scope is not None:
+            agent = agent.scope
+        return agent
+
+
+class Call(Activity, eq=False, kw_only=True):
+    """One attempt to call a tool."""
+
+    agent: str | None = None
+    call_id: str | None = None
+    reasoning: Any = None
+    rejected_alternatives: Any = None
+    counterparty: str | None = None
+    """The agent that this call hands work to."""
+    mcp: bool = False
+    """Seen on an MCP connection, where a tool lacks the prefix that its host gives it."""
+
+    stoppable: bool = False
+    """A hook will ask the gate before the body runs, and can obey it."""
+
+    # Kept by the recorder.
+    judgement: Any = None
+    """What the gate has made of this call so far."""
+    handoff: Handoff | None = None
+    delegate: Agent | None = None
+    """The last agent that ran inside this call."""
+
+
+class Memory(Activity, eq=False, kw_only=True):
+    """An operation on a memory store. `name` is the operation."""
+
+    agent: str | None = None
+    store: Any = None
+
+
+class Gate(Protocol):
+    """Where a guard attaches. Only `admit` and `admit_async` may raise."""
+
+    def started(self, call: Call) -> None:
+        """The decision has just been recorded."""
+
+    def admit(self, call: Call) -> None:
+        """Raise GuardrailViolation unless the body may run. Each hook on one call asks."""
+
+    async def admit_async(self, call: Call) -> None: ...
+
+    def ending(self, call: Call) -> None:
+        """The outcome is about to be recorded."""
+
+
+CURRENT: ContextVar[Activity | None] = ContextVar("otel_witness_activity", default=None)
+"""The innermost activity that a hook has opened in this task or thread."""
+
+_CANCELLATIONS = frozenset({"CancelledError", "GeneratorExit", "KeyboardInterrupt", "SystemExit"})
+_PAUSES = frozenset({"GraphInterrupt", "NodeInterrupt", "ApprovalRequired", "CallDeferred"})
+_CONTROL_FLOW: dict[str, Outcome] = {
+    **dict.fromkeys(_CANCELLATIONS, "cancelled"),
+    **dict.fromkeys(_PAUSES, "deferred"),
+    "Cancelled": "cancelled",
+    "GuardrailViolation": "denied",
+    "ParentCommand": "ok",
+}
+
+
+def outcome_of(exception_type: str) -> Outcome:
+    """Frameworks pause, cancel and hand off by raising, so not every exception is a failure."""
+    return _CONTROL_FLOW.get(exception_type.rpartition(".")[2], "error")
+
+
+def fail(activity: Activity, exception: BaseException) -> None:
+    """Set the outcome that an exception stands for."""
+    kind = type(exception)
+    outcomes = (outcome_of(base.__name__) for base in kind.__mro__)
+    activity.outcome = next((outcome for outcome in outcomes if outcome != "error"), "error")
+    if activity.outcome != "ok":
+        try:
+            message = str(exception)
+        except Exception:
+            message = ""
+        name = kind.__qualname__
+        module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
+        activity.error = {"type": module + name, "message": message}

@@ -1,0 +1,119 @@
+"""Knows one call, or one agent, when several spans and hooks describe it.
+
+Merging two real calls would lose one, so descriptions are merged only if they come from different
+describers and nothing in them disagrees.
+"""
+
+from collections import deque
+from contextvars import ContextVar
+
+from msgspec import UNSET
+
+from otel_witness.recording.events import Activity, Agent, Call
+
+_NEIGHBOURS = 64
+_TOGETHER_US = 100_000
+_PREFIX_ENDS = "_-./:"
+
+ANNOUNCED: ContextVar[tuple[Call, ...]] = ContextVar("otel_witness_announced", default=())
+"""Decisions that this task recorded ahead of their calls. Such a call adds no second decision."""
+
+
+def announce(call: Call) -> None:
+    waiting = [one for one in ANNOUNCED.get() if not (one.ended or one.described_by)]
+    ANNOUNCED.set((*waiting[-_NEIGHBOURS:], call))
+
+
+class Pairing:
+    def __init__(self) -> None:
+        self._recent: deque[Call] = deque(maxlen=_NEIGHBOURS)
+        self._sources: set[str] = set()
+
+    def same_call(self, call: Call) -> Call | None:
+        """The call that is already recorded, or None, after which `call` counts as recorded."""
+        outer = call.parent
+        known = outer if type(outer) is Call and _is_nested_twin(outer, call) else None
+        self._sources.add(call.described_by[0][0])
+        if known is None and (announced := ANNOUNCED.get()):
+            known = next((c for c in announced if _fulfils(c, call)), None)
+        if known is None and len(self._sources) > 1:
+            known = next((c for c in list(self._recent) if _is_twin_beside(c, call)), None)
+        if known is None:
+            self._recent.append(call)
+        else:
+            known.described_by += call.described_by
+            if known.input is UNSET:
+                known.input = call.input
+        return known
+
+    def same_agent(self, agent: Agent) -> Agent | None:
+        """A remote call has a client and a server span, and two instrumentations give two."""
+        outer = agent.parent
+        if (
+            type(outer) is Agent
+            and not outer.ended
+            and (outer.name, outer.workflow) == (agent.name, agent.workflow)
+            and agent.described_by[0] not in outer.described_by
+        ):
+            outer.described_by += agent.described_by
+            return outer
+        return None
+
+
+def _is_nested_twin(outer: Call, inner: Call) -> bool:
+    if outer.ended or not _same_tool(outer, inner):
+        return False
+    if outer.call_id and inner.call_id:
+        return outer.call_id == inner.call_id
+    return inner.described_by[0] not in outer.described_by and not _arguments_differ(outer, inner)
+
+
+def _fulfils(announced: Call, call: Call) -> bool:
+    return (
+        not (announced.ended or announced.described_by)
+        and announced.name == call.name
+        and not _arguments_differ(announced, call)
+    )
+
+
+def _is_twin_beside(first: Call, second: Call) -> bool:
+    if first.name != second.name or (first.hooked and second.hooked):
+        return False
+    if any(source == second.described_by[0][0] for source, _, _ in first.described_by):
+        return False
+    began, begins = first.started_us or 0, second.started_us or 0
+    if (first.ended and (first.ended_us or 0) <= begins) or (second.ended_us or began) < began:
+        return False
+    if _arguments_differ(first, second) or _encloses(first, second):
+        return False
+    same_trace, together = first.trace_id == second.trace_id, abs(begins - began) < _TOGETHER_US
+    if first.call_id and second.call_id:
+        return first.call_id == second.call_id and (same_trace or together)
+    return together and (same_trace or (first.input is not UNSET and first.input == second.input))
+
+
+def _encloses(outer: Call, inner: Activity) -> bool:
+    parent = inner.parent
+    while parent is not None and parent is not outer:
+        parent = parent.parent
+    return parent is outer
+
+
+def _same_tool(outer: Call, inner: Call) -> bool:
+    if outer.name == inner.name:
+        return True
+    if not (inner.mcp and outer.name and inner.name and outer.name.endswith(inner.name)):
+        return False
+    return outer.name[-len(inner.name) - 1] in _PREFIX_ENDS
+
+
+def _arguments_differ(first: Call, second: Call) -> bool:
+    """Frameworks fill in defaults and coerce types, so only a plain contradiction counts."""
+    one, other = first.input, second.input
+    if type(one) is not dict or type(other) is not dict:
+        return False
+    return any(
+        type(value) is type(other[name]) and value != other[name]
+        for name, value in one.items()
+        if name in other and isinstance(value, str | int | float)
+    )

@@ -1,0 +1,305 @@
+"""Turns the starts and ends of agents and calls into records."""
+
+import os
+from collections.abc import Callable, Hashable
+from itertools import count
+from typing import Any
+
+from msgspec import UNSET
+
+from otel_witness.journal.layout import Place
+from otel_witness.journal.writer import new_salt
+from otel_witness.recording import requests
+from otel_witness.recording.destinations import Destinations
+from otel_witness.recording.events import Activity, Agent, Call, Gate, Handoff, Memory, ModelTurn
+from otel_witness.recording.outlet import Outlet
+from otel_witness.records.payload import Payload, encode_payload
+from otel_witness.records.schema import Record, attestation, clear_text
+from otel_witness.settings import Settings
+
+MAX_WAITING_HANDOFFS = 10_000
+
+_OUTPUT = ("result",)
+_NOT_CONTENT = frozenset({"inputs", "from", "to"})
+_order = count(1)
+_forked_at = 0
+
+
+def _after_fork() -> None:
+    """What was open at a fork can end in both processes. Only the parent records that."""
+    global _forked_at
+    _forked_at = next(_order)
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Recorder:
+    """No method raises for a storage fault or a bad value: those become gaps."""
+
+    def __init__(
+        self, settings: Settings, on_seal: Callable[[Place], object] | None = None
+    ) -> None:
+        self.settings = settings
+        self.destinations = Destinations(settings, on_seal)
+        self.gate: Gate | None = None
+        self._withholds = not (settings.record_content and settings.record_output)
+        self._handoffs: dict[tuple[Hashable, str | None], Handoff] = {}
+
+    def start_agent(self, agent: Agent) -> None:
+        agent.name = clear_text(agent.name)
+        payload = self._place(agent)
+        outlet = agent.outlet = self.destinations.choose(agent.service, _named(agent))
+        parent = agent.parent
+        if isinstance(parent, Call):
+            parent.delegate = agent
+            if parent.counterparty and not parent.ended and parent.counterparty == agent.name:
+                self._send_for(parent)
+        if agent.input is not UNSET:
+            agent.input_recorded = True
+            payload["prompt"] = agent.input
+        event = "user_prompt_submit" if agent.scope is None else "subagent_start"
+        record = _about(agent, event, agent.name, agent.started_us)
+        outlet.write(record, self._encode(outlet, payload, agent), None, parent, agent)
+        handoff = agent.handoff or self._handoffs.pop((agent.trace_id, agent.name), None)
+        if handoff is not None:
+            self.receive_handoff(agent, handoff)
+
+    def end_agent(self, agent: Agent) -> None:
+        outlet = agent.outlet
+        if agent.ended or outlet is None or agent.order < _forked_at:
+            return
+        agent.ended = True
+        payload = _closing_payload(agent, "prompt")
+        record = _about(agent, "subagent_stop", agent.name, agent.ended_us)
+        record.outcome = agent.outcome
+        if agent.scope is None:
+            record.kind, record.event, record.tier = "decision", "stop", "minimal"
+            record.capture = "after" if agent.late else "before"
+            if agent.journal is not None:
+                payload["inputs"] = [agent.seq, *agent.results]
+        if unseen := requests.unseen(agent):
+            record.unseen = [clear_text(request.tool) or "" for request in unseen]
+            payload["unseen_calls"] = [
+                {"tool": r.tool, "call_id": r.call_id, "arguments": r.arguments or None}
+                for r in unseen
+            ]
+            if agent.scope is not None:
+                agent.scope.unseen = (agent.scope.unseen + unseen)[: requests.MAX_UNSEEN]
+        outlet.write(record, self._encode(outlet, payload, agent), None, agent)
+        agent.input = agent.result = UNSET
+        agent.requests, agent.unseen = [], []
+
+    def start_call(self, call: Call) -> None:
+        """Write the decision. `call.journal` is set if it is now in the journal."""
+        payload = self._place(call)
+        scope = call.scope
+        tool = call.name = clear_text(call.name)
+        if call.call_id is not None:
+            call.call_id = clear_text(call.call_id)
+        if call.agent is not None:
+            call.agent = clear_text(call.agent)
+        elif scope is not None and not scope.workflow:
+            call.agent = scope.name
+        outlet = call.outlet = self.destinations.choose(call.service, call.agent)
+        bound = call.input_recorded = call.input is not UNSET
+        if bound:
+            payload["arguments"] = call.input
+        if scope is not None:
+            if scope.requests and (request := requests.claim(scope, call)):
+                call.reasoning = call.reasoning or request.reasoning
+                if not bound and call.call_id and request.call_id and request.arguments:
+                    payload["requested_arguments"] = request.arguments
+            if scope.outlet is outlet and scope.journal is not None:
+                payload["inputs"] = [scope.seq, *scope.results]
+        record = Record(
+            -1, "", 0, "decision", "pre_tool_use", call.agent, tool, call.call_id,
+            call.trace_id, call.span_id, "before", bound, "minimal",
+        )  # fmt: skip
+        if call.late:
+            record.capture, record.span_time_us = "after", call.started_us
+        if call.reasoning or call.rejected_alternatives:
+            self._explain(call, record, payload)
+        outlet.write(record, self._encode(outlet, payload, call), None, call.parent, call)
+        if self.gate is not None:
+            self.gate.started(call)
+
+    def _explain(self, call: Call, record: Record, payload: Payload) -> None:
+        """The tier says what the vault holds, so it stays minimal when content is not kept."""
+        if call.rejected_alternatives:
+            payload["rejected_alternatives"] = call.rejected_alternatives
+        if call.reasoning:
+            payload["reasoning"] = call.reasoning
+            if self.settings.record_content:
+                record.tier = "full" if call.rejected_alternatives else "partial"
+
+    def end_call(self, call: Call) -> None:
+        outlet = call.outlet
+        if call.ended or outlet is None or call.order < _forked_at:
+            return
+        call.ended = True
+        if self.gate is not None:
+            self.gate.ending(call)
+        if call.counterparty and call.outcome == "ok":
+            self._send_for(call)
+        record = Record(
+            -1, "", 0, "attestation", "post_tool_use", call.agent, call.name, call.call_id,
+            call.trace_id, call.span_id, None, None, None, call.outcome,
+        )  # fmt: skip
+        if call.late:
+            record.span_time_us = call.ended_us
+        payload = _closing_payload(call, "arguments")
+        outlet.write(record, self._encode(outlet, payload, call), call)
+        call.input = call.result = UNSET
+        call.error = call.reasoning = call.delegate = call.handoff = None
+
+    def attest(self, call: Call, record: Record, payload: Payload) -> None:
+        """Write an attestation, such as an evaluation, about a call that has not ended."""
+        if (outlet := call.outlet) is not None:
+            record.agent, record.tool, record.call_id = call.agent, call.name, call.call_id
+            record.trace_id, record.span_id = call.trace_id, call.span_id
+            outlet.write(record, self._encode(outlet, _whose(call) | payload, call), call)
+
+    def memory(self, operation: Memory) -> None:
+        """Record a memory operation that has ended."""
+        self._place(operation)
+        agent = clear_text(operation.agent) or _named(operation.scope)
+        outlet = self.destinations.choose(operation.service, agent)
+        payload = _closing_payload(operation, "arguments")
+        if operation.store is not None:
+            payload["store"] = operation.store
+        record = _about(operation, "memory", agent, operation.ended_us)
+        record.operation, record.outcome = clear_text(operation.name), operation.outcome
+        outlet.write(record, self._encode(outlet, payload, operation), None, operation.parent)
+
+    def model_turn(self, within: Activity, turn: ModelTurn) -> None:
+        agent = within if isinstance(within, Agent) else within.scope
+        if agent is not None and not agent.ended and (turn.hooked or not agent.reports_turns):
+            requests.note_turn(agent, turn)
+
+    def send_handoff(self, sender: Agent | Call, target: str | None, state: Any) -> Handoff:
+        """Record the sending side. The other follows when `target` starts in the same trace.
+
+        If it starts elsewhere, give the result to its Agent as `handoff`.
+        """
+        call = sender if isinstance(sender, Call) else None
+        name = call.agent if call else sender.name
+        outlet = sender.outlet or self.destinations.choose(sender.service, name)
+        target = clear_text(target)
+        payload = _whose(sender) | {"from": name, "to": target}
+        if state is not UNSET:
+            payload["state"] = state
+        encoded = self._encode(outlet, payload, sender)
+        handoff = Handoff(name, target, new_salt(), encoded, call.call_id if call else None)
+        record = _about(sender, "handoff_sent", name, sender.started_us)
+        record.counterparty, record.call_id = target, handoff.call_id
+        if call is not None:
+            record.tool, call.handoff = call.name, handoff
+        outlet.write(record, encoded, call, None if call else sender, None, handoff.salt)
+        self._handoffs[sender.trace_id, target] = handoff
+        if len(self._handoffs) > MAX_WAITING_HANDOFFS:
+            self._handoffs.pop(next(iter(self._handoffs)), None)
+        return handoff
+
+    def receive_handoff(self, agent: Agent, handoff: Handoff) -> None:
+        if agent.outlet is None or handoff.received:
+            return
+        handoff.received = True
+        self._handoffs.pop((agent.trace_id, agent.name), None)
+        record = _about(agent, "handoff_received", agent.name, agent.started_us)
+        record.counterparty, record.call_id = handoff.sender, handoff.call_id
+        agent.outlet.write(record, handoff.payload, None, agent, None, handoff.salt)
+
+    def _send_for(self, call: Call) -> None:
+        """A call hands off when its target starts inside it, or else when it succeeds."""
+        if call.handoff is None:
+            handoff = self.send_handoff(call, call.counterparty, call.input)
+            delegate = call.delegate
+            if delegate is not None and delegate.ended and delegate.name == handoff.target:
+                self.receive_handoff(delegate, handoff)
+
+    def _place(self, activity: Activity) -> Payload:
+        """Put an activity under its parent. Returns the start of its payload."""
+        parent = activity.parent
+        if parent is not None:
+            if type(parent) is Agent:
+                if parent.outlet is None:  # it was waiting for a span that never came
+                    parent.trace_id = parent.trace_id or activity.trace_id
+                    self.start_agent(parent)
+                activity.scope = parent
+            else:
+                activity.scope = parent.scope
+            if activity.user_id is None:
+                activity.user_id = parent.user_id
+            if activity.conversation_id is None:
+                activity.conversation_id = parent.conversation_id
+        activity.order = next(_order)
+        return _whose(activity)
+
+    def _encode(self, outlet: Outlet, payload: Payload, activity: Activity) -> bytes:
+        if activity.cut and (cut := [name for name in activity.cut if name in payload]):
+            payload["possibly_cut"] = cut
+        if self._withholds:
+            payload = self._without_content(payload)
+        try:
+            return encode_payload(payload)
+        except Exception:  # a value's own code may raise anything
+            activity.incomplete = True
+            outlet.lose("value")
+            return _encode_what_can_be(payload)
+
+    def _without_content(self, payload: Payload) -> Payload:
+        if self.settings.record_content:
+            return {name: value for name, value in payload.items() if name not in _OUTPUT}
+        return {name: value for name, value in payload.items() if name in _NOT_CONTENT}
+
+    def flush(self) -> bool:
+        """Write, sync and sign everything so far. False if some of it could not be."""
+        return all([outlet.flush() for outlet in self.destinations])  # noqa: C419 (flush them all)
+
+    def close(self) -> None:
+        for outlet in self.destinations:
+            outlet.close()
+
+
+def _named(agent: Agent | None) -> str | None:
+    return None if agent is None or agent.workflow else agent.name
+
+
+def _about(activity: Activity, event: str, agent: str | None, span_time: int | None) -> Record:
+    record = attestation(event, agent=agent, trace_id=activity.trace_id, span_id=activity.span_id)
+    if activity.late:
+        record.span_time_us = span_time
+    return record
+
+
+def _whose(activity: Activity) -> Payload:
+    payload = {} if activity.user_id is None else {"user_id": activity.user_id}
+    if activity.conversation_id is not None:
+        payload["conversation_id"] = activity.conversation_id
+    return payload
+
+
+def _closing_payload(activity: Activity, input_name: str) -> Payload:
+    payload = _whose(activity)
+    if not activity.input_recorded and activity.input is not UNSET:
+        payload[input_name] = activity.input
+    if activity.result is not UNSET:
+        payload["result"] = activity.result
+    if activity.error is not None:
+        payload["error"] = activity.error
+    return payload
+
+
+def _encode_what_can_be(payload: Payload) -> bytes:
+    kept, unrecorded = {}, {}
+    for name, value in payload.items():
+        try:
+            encode_payload({name: value})
+            kept[name] = value
+        except Exception as error:
+            unrecorded[name] = f"{type(error).__name__}: {error}"[:200]
+    try:
+        return encode_payload(kept | {"unrecorded": unrecorded})
+    except Exception:
+        return encode_payload({"unrecorded": dict.fromkeys(payload, "too large together")})

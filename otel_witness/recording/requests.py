@@ -1,0 +1,40 @@
+"""Joins the calls that a model asked for to the calls that ran."""
+
+from otel_witness.recording.events import Agent, Call, ModelTurn, Request
+
+MAX_UNSEEN = 64
+
+
+def note_turn(agent: Agent, turn: ModelTurn) -> None:
+    """Earlier requests keep waiting: their calls may still be running, or be reported late."""
+    if not turn.requests:
+        return
+    waiting = [request for request in agent.requests if not request.seen]
+    known = {request.call_id for request in waiting if request.call_id}
+    fresh = [request for request in turn.requests if request.call_id not in known]
+    for request in waiting:
+        request.stale = request.stale or bool(fresh)
+    agent.requests = fresh + waiting[: max(MAX_UNSEEN, len(turn.requests))]
+
+
+def claim(agent: Agent, call: Call) -> Request | None:
+    """The request behind a call: the one with its id, else one for its tool in the last turn."""
+    found = None
+    for request in agent.requests:
+        if request.tool != call.name and (not call.call_id or request.call_id != call.call_id):
+            continue
+        if call.call_id and request.call_id:
+            if request.call_id == call.call_id and (not request.seen or found is None):
+                found = request
+                if not request.seen:
+                    break
+        elif not request.stale and (found is None or found.seen):
+            found = request
+    if found is not None:
+        found.seen = True
+    return found
+
+
+def unseen(agent: Agent) -> list[Request]:
+    """What was asked of this agent, or of one inside it, and never ran."""
+    return (agent.unseen + [r for r in agent.requests if not r.seen])[:MAX_UNSEEN]

@@ -1,0 +1,1 @@
+"""The record schema and the payload encoding. docs/format.md specifies both."""

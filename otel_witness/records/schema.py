@@ -1,0 +1,89 @@
+"""One line of a journal."""
+
+from typing import Literal, get_args
+
+import msgspec
+
+from otel_witness.errors import EvidenceError
+
+FORMAT = 1
+NO_PREV = "0" * 64
+SALT_SIZE = 16
+MAX_LINE_BYTES = 1 << 20
+MAX_NAME_LENGTH = 1024
+
+Outcome = Literal["ok", "error", "denied", "cancelled", "deferred", "unknown"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+DECISION_EVENTS = frozenset({"pre_tool_use", "stop"})
+
+
+class Record(msgspec.Struct, omit_defaults=True, gc=False):
+    """The public part of a record. The journal fills in the first three fields and the last.
+
+    Fields are stored in this order, and left out when None.
+    """
+
+    seq: int
+    prev: str
+    time_us: int
+    kind: Literal["decision", "attestation"]
+    event: str
+    agent: str | None = None
+    tool: str | None = None
+    call_id: str | None = None
+    trace_id: str | None = None
+    span_id: str | None = None
+    capture: Literal["before", "after"] | None = None
+    arguments_bound: bool | None = None
+    tier: Literal["minimal", "partial", "full"] | None = None
+    outcome: Outcome | None = None
+    span_time_us: int | None = None
+    decision: int | None = None
+    decision_origin: str | None = None
+    parent: int | None = None
+    counterparty: str | None = None
+    operation: str | None = None
+    unseen: list[str] | None = None
+    # evaluation and approval
+    verdict: str | None = None
+    enforced: bool | None = None
+    policy: str | None = None
+    # The journal's records about itself.
+    format: int | None = None
+    origin: str | None = None
+    key: str | None = None
+    name: str | None = None
+    previous: str | None = None
+    successor: str | None = None
+    reason: str | None = None
+    count: int | None = None
+    erased: list[tuple[int, int]] | None = None
+    first: int | None = None
+    frontier: list[str] | None = None
+    commitment: str | None = None
+
+
+def attestation(event: str, **fields: object) -> Record:
+    """A record that has no place in a journal yet."""
+    return Record(-1, "", 0, "attestation", event, **fields)  # type: ignore[arg-type]
+
+
+encode_record = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Record).decode
+
+
+def decode_record(line: bytes) -> Record:
+    try:
+        return _decode(line)
+    except (ValueError, RecursionError) as error:
+        raise EvidenceError(f"the line is not a record ({error})") from None
+
+
+def clear_text(value: object) -> str | None:
+    """A name or id as it can stand in a line: valid Unicode of bounded length."""
+    if type(value) is str and value.isascii() and len(value) <= MAX_NAME_LENGTH:
+        return value or None
+    if value is None:
+        return None
+    text = str.__str__(value) if isinstance(value, str) else str(value)
+    return text[:MAX_NAME_LENGTH].encode(errors="backslashreplace").decode() or None

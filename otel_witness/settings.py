@@ -1,0 +1,148 @@
+"""The options of every way in. A keyword beats its OTEL_WITNESS_* variable."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+from otel_witness.errors import UsageError
+from otel_witness.journal.layout import StrPath, find_home
+
+if TYPE_CHECKING:
+    from otel_witness.journal.keys import KeySource
+
+PREFIX = "OTEL_WITNESS_"
+
+_READ_ELSEWHERE = ("ENABLED", "TOKEN")
+_KUBERNETES = ("SERVICE_", "PORT")  # what a Service named otel-witness puts in every pod
+_FLAGS = {"true": True, "1": True, "yes": True, "on": True}
+_FLAGS |= {"false": False, "0": False, "no": False, "off": False}
+
+
+class Options(TypedDict, total=False):
+    """The keywords. docs/configuration.md describes each."""
+
+    key: "KeySource | None"
+    sync: bool | None
+    strict: bool | None
+    per_agent: bool | None
+    key_for: "Callable[[str], KeySource | None] | None"
+    record_output: bool | None
+    record_content: bool | None
+    buffer_records: int | None
+    rules: StrPath | None
+    approver: Any
+    trust: StrPath | None
+
+
+class Settings(NamedTuple):
+    home: Path
+    key: "KeySource | None" = None
+    sync: bool = False
+    strict: bool = False
+    per_agent: bool = False
+    key_for: "Callable[[str], KeySource | None] | None" = None
+    record_output: bool = True
+    record_content: bool = True
+    buffer_records: int = 10_000
+    rules: Path | None = None
+    approver: Any = None
+    trust: Path | None = None
+
+    def __repr__(self) -> str:
+        return f"Settings(home={self.home!r})"  # never the key
+
+
+def _flag(value: Any, name: str) -> bool:
+    found = _FLAGS.get(str(value).lower())
+    if found is None:
+        raise UsageError(f"{name} must be true or false, not {value!r}")
+    return found
+
+
+def _count(value: Any, name: str) -> int:
+    if not str(value).isdecimal():
+        raise UsageError(f"{name} must be a whole number, 0 or more, not {value!r}")
+    return int(value)
+
+
+def _file(value: Any, name: str) -> Path:
+    path = Path(value).expanduser().absolute()
+    if not path.is_file():
+        raise UsageError(f"{name} names {path}, which is not a file")
+    return path
+
+
+def _key(value: Any, name: str) -> Any:
+    from otel_witness.journal.keys import load_signer
+
+    return load_signer(value, name)
+
+
+def _function(value: Any, name: str) -> Any:
+    if not callable(value):
+        raise UsageError(f"{name} must be a function, given in Python")
+    return value
+
+
+_READERS: dict[str, Callable[[Any, str], Any]] = {
+    "key": _key,
+    "sync": _flag,
+    "strict": _flag,
+    "per_agent": _flag,
+    "key_for": _function,
+    "record_output": _flag,
+    "record_content": _flag,
+    "buffer_records": _count,
+    "rules": _file,
+    "approver": lambda value, name: value,
+    "trust": _file,
+}
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(PREFIX + name.upper(), "").strip() or None
+
+
+def is_enabled() -> bool:
+    """Whether auto-instrumentation was asked to record."""
+    return _flag(_variable("enabled") or False, PREFIX + "ENABLED")
+
+
+def read_settings(home: StrPath | None = None, options: Mapping[str, Any] = {}) -> Settings:
+    """Raises UsageError, naming the keyword or variable that is wrong."""
+    for name in options.keys() - _READERS.keys():
+        raise UsageError(f"{name} is not an option.{_suggestion(name, _READERS)}")
+    _check_variable_names()
+    found = {}
+    for name, read in _READERS.items():
+        if options.get(name) is not None:
+            found[name] = read(options[name], name)
+        elif (text := _variable(name)) is not None:
+            found[name] = read(text, PREFIX + name.upper())
+    if "key_for" in found and not found.setdefault("per_agent", True):
+        raise UsageError("key_for needs one journal per agent, but per_agent is false")
+    chosen = find_home(home)
+    if any(path.is_file() for path in (chosen, *chosen.parents)):
+        name = "home" if home else PREFIX + "HOME"
+        raise UsageError(f"{name} names {chosen}, which cannot be a folder: a file is in the way")
+    return Settings(chosen, **found)
+
+
+def _check_variable_names() -> None:
+    """A misspelt RECORD_CONTENT must not quietly record content."""
+    known = {"HOME", *_READ_ELSEWHERE, *map(str.upper, _READERS)}
+    for variable in os.environ:
+        name = variable.removeprefix(PREFIX)
+        if name != variable and name not in known and not name.startswith(_KUBERNETES):
+            if hint := _suggestion(name, known, PREFIX):
+                raise UsageError(f"{variable} is not a setting.{hint}")
+            logging.getLogger("otel_witness").warning("%s is not a setting", variable)
+
+
+def _suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, list(known), n=1, cutoff=0.75)
+    return f" Did you mean {prefix}{close[0]}?" if close else ""

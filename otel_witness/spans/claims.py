@@ -1,0 +1,31 @@
+"""Which instrumentation scopes describe what our own hooks already report.
+
+While a framework is hooked, its spans make no records, so the records are the same whichever
+other instrumentation is on. Only a tool span of the framework's own that no hook saw, such as for
+a tool that does not exist, is recorded, at its end.
+"""
+
+OWN_SCOPE = "otel_witness"
+
+
+class _Claims:
+    def __init__(self) -> None:
+        self._by_source: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
+        self._update()
+
+    def add(self, source: str, native: tuple[str, ...], foreign: tuple[str, ...]) -> None:
+        """Each scope is the start of a name."""
+        self._by_source[source] = native, foreign
+        self._update()
+
+    def remove(self, source: str) -> None:
+        self._by_source.pop(source, None)
+        self._update()
+
+    def _update(self) -> None:
+        claimed = self._by_source.values()
+        self.native = tuple(scope for native, _ in claimed for scope in native)
+        self.scopes = (OWN_SCOPE, *self.native, *(s for _, foreign in claimed for s in foreign))
+
+
+CLAIMS = _Claims()

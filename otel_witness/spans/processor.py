@@ -1,0 +1,174 @@
+"""The span processor: decisions as spans start, attestations as they end."""
+
+import logging
+import weakref
+from typing import Any, Unpack
+
+from opentelemetry import baggage, trace
+from opentelemetry import context as otel_context
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
+
+from otel_witness.journal.layout import StrPath
+from otel_witness.recording.events import CURRENT, Activity
+from otel_witness.settings import Options, read_settings
+from otel_witness.spans import sdk
+from otel_witness.spans.dialects import genai, identify, may_matter
+from otel_witness.spans.sampler import AuditSampler
+from otel_witness.spans.tracker import Tracker
+from otel_witness.spans.view import Span
+from otel_witness.wiring import build_recorder
+
+_log = logging.getLogger("otel_witness")
+_processors: "weakref.WeakSet[WitnessSpanProcessor]" = weakref.WeakSet()
+
+
+class WitnessSpanProcessor(SpanProcessor):
+    """Records the agent runs of the provider that it is added to, under any sampler.
+
+    Raises UsageError for a wrong setting. After that it never raises.
+    """
+
+    newest: "WitnessSpanProcessor | None" = None
+    """The one that `step`, `record_decision` and the instrumentations record through."""
+
+    def __init__(self, home: StrPath | None = None, **options: Unpack[Options]) -> None:
+        self.settings = read_settings(home, options)
+        self.recorder = build_recorder(self.settings)
+        self.tracker = Tracker(self.recorder)
+        self.providers: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
+        self.default_provider: TracerProvider | None = None
+        self._faults = 0
+        sdk.watch_additions(_join)
+        _processors.add(self)
+        self.take_over_hooks()
+
+    def take_over_hooks(self) -> None:
+        """Processors of other homes go on recording from spans alone."""
+        WitnessSpanProcessor.newest = self
+        for other in _processors:
+            other.tracker.defers_to_hooks = other.settings.home == self.settings.home
+
+    def on_start(self, span: Any, parent_context: Context | None = None) -> None:
+        try:
+            attributes, parent = sdk.attributes_of(span), span.parent
+            tracker = self.tracker
+            within = None if parent is None else tracker.find(parent[0], parent[1])
+            notes = sdk.notes_of(span)
+            attributes = sdk.with_start_attributes(notes, attributes)
+            matters = may_matter(span.name, attributes)
+            if within is None and not matters and CURRENT.get() is None:
+                return
+            view = notes[tracker] = sdk.view(span, attributes)
+            found = identify(view) if matters else None
+            if found is not None and within is None:
+                within = self._look_outward(found, parent_context)
+            tracker.start(view, tracker.enclosing(within), found)
+        except Exception:
+            self.report_fault()
+
+    def _look_outward(self, found: Activity, context: Context | None) -> Activity | None:
+        """Learn from a parent span that is not being followed: an agent, or a web request."""
+        outer = trace.get_current_span(context)
+        within = self.follow(outer) if isinstance(outer, ReadableSpan) else None
+        if within is None and found.user_id is None:
+            self.look_for_user(found, outer, context)
+        return within
+
+    @staticmethod
+    def look_for_user(activity: Activity, outer: trace.Span, context: Context | None) -> None:
+        """The user of a run is often named only in baggage, or on the request's span."""
+        conversation = activity.conversation_id
+        if (context or otel_context.get_current()) and (entries := baggage.get_all(context)):
+            genai.fill_whose(activity, entries.get)
+        if outer is not trace.INVALID_SPAN and isinstance(outer, ReadableSpan):
+            genai.fill_whose(activity, sdk.attributes_of(outer).get)
+        activity.conversation_id = conversation or activity.conversation_id
+
+    def follow(self, span: ReadableSpan) -> Activity | None:
+        """What a live span describes or is inside, even if that was not known at its start."""
+        notes = sdk.notes_of(span)
+        view: Span | None = notes.get(self.tracker)
+        if view is None and span.end_time is None:
+            attributes = sdk.attributes_of(span)
+            if may_matter(span.name, attributes):
+                view = sdk.view(span, attributes)
+                if (found := identify(view)) is not None:
+                    notes[self.tracker] = view
+                    self.tracker.start(view, None, found, late=True)
+        return view.activity if view is not None else None
+
+    def on_end(self, span: ReadableSpan) -> None:
+        try:
+            view = sdk.notes_of(span).get(self.tracker)
+            if view is not None:
+                self.tracker.end(sdk.finish(view, span))
+            elif may_matter(span.name, sdk.attributes_of(span)):
+                view = sdk.finished_view(span)
+                self.tracker.start(
+                    view, self.tracker.find(view.trace_id, view.parent_id or 0), None
+                )
+                self.tracker.end(view)
+        except Exception:
+            self.report_fault()
+
+    def is_in_run(self, parent_context: Context | None) -> bool:
+        if CURRENT.get() is not None:
+            return True
+        if not self.tracker.open:
+            return False
+        parent = trace.get_current_span(parent_context).get_span_context()
+        return self.tracker.find(parent.trace_id, parent.span_id) is not None
+
+    def report_fault(self) -> None:
+        """Call while handling an exception of our own, which must not reach the application."""
+        self._faults += 1
+        if self._faults == 1:
+            _log.exception("otel-witness could not read a span or a call")
+        self.recorder.destinations.choose(self.service, None).lose("fault")
+
+    @property
+    def provider(self) -> TracerProvider | None:
+        """Where hooks emit spans: the global provider if this is on it, else its first."""
+        found = sdk.global_provider()
+        return found if found is not None and found in self.providers else self.default_provider
+
+    @property
+    def service(self) -> str | None:
+        return None if (provider := self.provider) is None else sdk.service_of(provider.resource)
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        """Write, sync and sign everything so far. False if some of it could not be."""
+        return self.recorder.flush()
+
+    def shutdown(self) -> None:
+        """Flush. Spans that end later, as in an exit handler, are still recorded."""
+        self.recorder.close()
+
+
+def is_recording_into(home: StrPath) -> bool:
+    """Whether a processor on some provider of this process already records into `home`."""
+    return any(p.providers and p.settings.home == home for p in _processors)
+
+
+def _join(added: SpanProcessor, provider: TracerProvider) -> None:
+    if not isinstance(added, WitnessSpanProcessor):
+        return
+    if sdk.is_disabled(provider):
+        _log.warning("otel-witness will see no spans, because OTEL_SDK_DISABLED is true")
+    ours = {p: None for p in sdk.processors_of(provider) if isinstance(p, WitnessSpanProcessor)}
+    # Two processors for one home would record everything twice. The newer one stays.
+    twins = [p for p in ours if p is not added and p.settings.home == added.settings.home]
+    for twin in twins:
+        sdk.remove_processor(provider, twin)
+        twin.providers.discard(provider)
+        del ours[twin]
+    if sdk.processors_of(provider).count(added) > 1:
+        sdk.remove_processor(provider, added)
+    added.providers.add(provider)
+    added.default_provider = added.default_provider or provider
+    sampler = provider.sampler
+    if not isinstance(sampler, AuditSampler) or sampler.provider is not provider:
+        sampler = AuditSampler(provider)
+        sdk.set_sampler(provider, sampler)
+    sampler.watch(list(ours))

@@ -1,0 +1,24 @@
+"""Gives the API's proxy tracers somewhere to send spans before the program sets a provider.
+
+Setting a global provider ourselves would stop the program from setting its own. This runs while
+`opentelemetry.trace` is being imported, so it cannot import the SDK.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def stand_in_for_global(proxy_tracer: Any, provider: Callable[[], Any]) -> None:
+    original = proxy_tracer._tracer.fget
+
+    def tracer(self: Any) -> Any:
+        real = original(self)
+        if real is not self._noop_tracer:
+            return real
+        if "_stand_in" not in vars(self):
+            self._stand_in = provider().get_tracer(
+                self._instrumenting_module_name, self._instrumenting_library_version
+            )
+        return self._stand_in
+
+    proxy_tracer._tracer = property(tracer)

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """An empty home, and none of the developer's own OpenTelemetry settings."""
+    from otel_witness.spans.processor import WitnessSpanProcessor
+
+    for name in [name for name in os.environ if name.startswith("OTEL_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("OTEL_WITNESS_HOME", str(tmp_path / "home"))
+    yield tmp_path / "home"
+    if WitnessSpanProcessor.newest is not None:
+        WitnessSpanProcessor.newest.shutdown()
+        WitnessSpanProcessor.newest = None
+
+
+def _fail_if_skipped(report):
+    if report.skipped and os.environ.get("FAIL_ON_SKIP"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped, which CI does not allow: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
