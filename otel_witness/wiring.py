@@ -4,8 +4,13 @@ from otel_witness.recording.recorder import Recorder
 from otel_witness.settings import Settings
 
 
-def build_recorder(settings: Settings) -> Recorder:
-    return Recorder(settings)
+def build_recorder(settings: Settings, *, enforcing: bool = True) -> Recorder:
+    """`enforcing` is false on a route that only ever sees calls which it cannot stop."""
+    if settings.trust is None:
+        return Recorder(settings)
+    from otel_witness.witness.background import Witnesser
+
+    return Recorder(settings, Witnesser(settings.trust).notify)
 
 
 def check_files(settings: Settings) -> None:
