@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from otel_witness.errors import WitnessError as WitnessError
     from otel_witness.instrumentations.switch import instrument as instrument
     from otel_witness.instrumentations.switch import uninstrument as uninstrument
+    from otel_witness.live.guard_tool import guard_tool as guard_tool
     from otel_witness.live.manual import agent_run as agent_run
     from otel_witness.live.manual import record_decision as record_decision
     from otel_witness.live.manual import step as step
@@ -24,6 +25,7 @@ _MODULES = {
     "WitnessSpanExporter": "spans.exporter",
     "WitnessSpanProcessor": "spans.processor",
     "agent_run": "live.manual",
+    "guard_tool": "live.guard_tool",
     "instrument": "instrumentations.switch",
     "read_records": "audit.query",
     "record_decision": "live.manual",

@@ -1,11 +1,10 @@
 """What a record says, in a few words."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
-from otel_witness.records.payload import Payload
+from otel_witness.records.payload import Payload, encode_payload
 from otel_witness.records.schema import Record
 
 _CONTENT = ("error", "result", "arguments", "prompt", "requested_arguments", "state")
@@ -50,9 +49,9 @@ def _text(value: Any, name: str) -> str:
     if name in ("prompt", "result") and (said := _said(value)):
         return said
     try:
-        return msgspec.json.encode(value).decode()
-    except (TypeError, ValueError):
-        return ascii(value)
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr)
+    except (TypeError, ValueError):  # keys that JSON cannot have, or an enormous integer
+        return encode_payload({name: value}).decode()
 
 
 def _said(messages: Any) -> str:

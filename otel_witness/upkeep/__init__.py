@@ -1,0 +1,1 @@
+"""Changes to a home other than recording: erasure, archive, retention and key rotation."""
