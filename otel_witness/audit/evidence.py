@@ -69,6 +69,13 @@ class Evidence:
 
 def find_evidence(path: StrPath | None, home: Path) -> list[Evidence]:
     """`path` is a journal, a folder of journals or a home. Left out, it is `home`."""
+    if isinstance(path, str) and path.startswith("s3://"):
+        from otel_witness.journal.remote import open_url
+
+        remote = open_url(path)
+        if not (found := journal_folders(remote)):
+            raise UsageError(f"there is no journal in {path}")
+        return [Evidence(one, remote.joinpath("vault").joinpath(one.name)) for one in found]
     root = home if path is None else Path(path).expanduser().absolute()
     if not root.is_dir():
         if path is None:
