@@ -1,0 +1,96 @@
+"""pydantic-ai, with its FunctionModel."""
+
+import json
+
+from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ModelRetry, Tool
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import ModelResponse, TextPart, ThinkingPart, ToolCallPart
+from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, FunctionModel
+from pydantic_ai.models.instrumented import InstrumentationSettings
+
+FACTS = {
+    "title": "pydantic-ai",
+    "hook": "wraps `Agent.iter` and the tool manager",
+    "handoff": {"tool": "ask_billing", "arguments": {"request": "secret-request"}},
+    "approval": ["ok"],
+    "instrumentations": {"official": [], "openinference": []},
+    "spans_only": True,
+    "variables": {"PYDANTIC_AI_NO_BANNER": "1"},
+}
+
+
+def set_up(variant, provider):
+    """Its own spans stand for the official ones, and OpenInference adds to them."""
+    if variant in ("official", "openinference", "spans_only"):
+        Agent.instrument_all(InstrumentationSettings(include_content=variant != "official"))
+    if variant == "openinference":
+        from openinference.instrumentation.pydantic_ai import OpenInferenceSpanProcessor
+
+        provider.add_span_processor(OpenInferenceSpanProcessor())
+
+
+def model(scene, agent):
+    async def whole(messages, info):
+        turn = scene.answer(agent, messages)
+        parts = [ThinkingPart(turn.reasoning)] if turn.reasoning else []
+        parts += [ToolCallPart(call.tool, call.arguments, call.id) for call in turn.calls]
+        return ModelResponse(parts if turn.calls else [TextPart(turn.text)])
+
+    async def streamed(messages, info):
+        turn = scene.answer(agent, messages)
+        if turn.reasoning:
+            yield {0: DeltaThinkingPart(content=turn.reasoning)}
+        for n, call in enumerate(turn.calls, 1):
+            yield {n: DeltaToolCall(call.tool, json.dumps(call.arguments), tool_call_id=call.id)}
+        if turn.text:
+            yield turn.text
+
+    return FunctionModel(whole, stream_function=streamed)
+
+
+class Recover(AbstractCapability):
+    async def on_tool_execute_error(self, ctx, *, error, **_):
+        raise ModelRetry(str(error)) from error
+
+
+def build(scene):
+    billing = Agent(model(scene, "billing"), name="billing", tools=scene.tools("billing"))
+
+    async def ask_billing(request: str) -> str:
+        """Hand the customer to billing."""
+        return (await billing.run(request)).output
+
+    tools = [
+        Tool(f, requires_approval=f.__name__ == "close_account") for f in scene.tools("triage")
+    ]
+    return Agent(
+        model(scene, "triage"),
+        name="triage",
+        tools=[*tools, ask_billing],
+        output_type=[str, DeferredToolRequests],
+        capabilities=[Recover()] if scene.recovers else [],
+    )
+
+
+def run_sync(scene):
+    return build(scene).run_sync(scene.prompt).output
+
+
+async def run_async(scene):
+    return (await build(scene).run(scene.prompt)).output
+
+
+async def run_stream(scene):
+    async with build(scene).run_stream(scene.prompt) as stream:
+        return await stream.get_output()
+
+
+async def run_approval(scene):
+    agent = build(scene)
+    paused = await agent.run(scene.prompt)
+    approvals = {call.tool_call_id: True for call in paused.output.approvals}
+    resumed = await agent.run(
+        message_history=paused.all_messages(),
+        deferred_tool_results=DeferredToolResults(approvals=approvals),
+    )
+    return resumed.output
