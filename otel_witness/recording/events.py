@@ -35,6 +35,8 @@ class Activity(Struct, eq=False, kw_only=True):
     result: Any = UNSET
     error: Any = None
     outcome: Outcome = "ok"
+    counterparty: str | None = None
+    """The agent that a call hands work to, or that an agent passes control to as it ends."""
     cut: tuple[str, ...] = ()
     """Payload members that a length limit may have cut short."""
     late: bool = False
@@ -127,8 +129,6 @@ class Call(Activity, eq=False, kw_only=True):
     call_id: str | None = None
     reasoning: Any = None
     rejected_alternatives: Any = None
-    counterparty: str | None = None
-    """The agent that this call hands work to."""
     mcp: bool = False
     """Seen on an MCP connection, where a tool lacks the prefix that its host gives it."""
 

@@ -70,6 +70,8 @@ class Recorder:
         if agent.ended or outlet is None or agent.order < _forked_at:
             return
         agent.ended = True
+        if agent.counterparty:
+            self.send_handoff(agent, agent.counterparty, UNSET)
         payload = _closing_payload(agent, "prompt")
         record = _about(agent, "subagent_stop", agent.name, agent.ended_us)
         record.outcome = agent.outcome

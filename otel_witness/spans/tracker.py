@@ -111,6 +111,8 @@ class Tracker:
             if span.end_ns is not None:
                 found.ended_us = span.end_ns // 1000
             if (known := self.pairing.same_call(found)) is None:
+                if type(parent) is Call:
+                    dialects.handoffs.reassign(found, parent)
                 self.recorder.start_call(found)
         elif type(found) is Agent and (known := self.pairing.same_agent(found)) is None:
             self.recorder.start_agent(found)
@@ -157,7 +159,7 @@ class Tracker:
         found = dialects.identify(span)
         within = span.activity
         if found is None:
-            if within is not None and (turn := dialects.model_turn(span)) is not None:
+            if within is not None and (turn := dialects.read_inside(within, span)) is not None:
                 self.recorder.model_turn(within, turn)
             return
         self._open(span, found, late=True)

@@ -2,8 +2,25 @@
 consulted only when one of its markers is on the span, and may overrule them.
 """
 
-from otel_witness.recording.events import Activity, ModelTurn
-from otel_witness.spans.dialects import adk, crewai, genai, mcp, pydantic_ai, strands
+from collections.abc import Sequence
+
+from otel_witness.recording.events import Activity, Call, ModelTurn
+from otel_witness.spans.dialects import (
+    adk,
+    claude_code,
+    crewai,
+    genai,
+    handoffs,
+    langchain,
+    llama_index,
+    mcp,
+    names,
+    openinference,
+    openllmetry,
+    pydantic_ai,
+    strands,
+    vercel,
+)
 from otel_witness.spans.dialects.base import Dialect
 from otel_witness.spans.view import Attributes, Span
 
@@ -13,10 +30,21 @@ _VENDORS: tuple[Dialect, ...] = (
     strands.Strands(),
     pydantic_ai.PydanticAi(),
     crewai.CrewAi(),
+    openinference.OpenInference(),
+    openllmetry.OpenLlmetry(),
+    langchain.LangSmith(),
+    langchain.LangGraph(),
+    llama_index.LlamaIndex(),
+    vercel.Vercel(),
+    claude_code.ClaudeCode(),
 )
 _MARKERS = frozenset(key for dialect in _VENDORS for key in dialect.markers)
 _NAMES = tuple(name for dialect in _VENDORS for name in dialect.names)
-_ALL_MARKERS = _MARKERS | {genai.OPERATION}
+_ALL_MARKERS = frozenset(
+    [names.OPERATION, names.OLD_HANDOFF_TARGET]
+    + [key for dialect in _VENDORS if dialect.shows_activity for key in dialect.markers]
+)
+_HANDOFF_TOOLS = handoffs.TARGET_ARGUMENTS
 _ALL_NAMES = _NAMES + genai.NAMES
 
 
@@ -25,13 +53,13 @@ def may_matter(name: str, attributes: Attributes | None) -> bool:
     return name.startswith(_ALL_NAMES) or not _ALL_MARKERS.isdisjoint(attributes or ())
 
 
-def _vendors(span: Span) -> list[Dialect]:
+def _vendors(span: Span) -> Sequence[Dialect]:
     if (
         not span.events
         and _MARKERS.isdisjoint(span.attributes)
         and not span.name.startswith(_NAMES)
     ):
-        return []
+        return ()
     return [dialect for dialect in _VENDORS if dialect.speaks(span)]
 
 
@@ -42,22 +70,24 @@ def identify(span: Span) -> Activity | None:
     for dialect in vendors:
         found = dialect.identify(span, found)
     if found is not None:
-        genai.fill(found, span)
-        for dialect in vendors:
-            dialect.fill(found, span)
+        fill(found, span, vendors)
     return found
 
 
-def fill(activity: Activity, span: Span) -> None:
+def fill(activity: Activity, span: Span, vendors: Sequence[Dialect] | None = None) -> None:
     """Add what the span says by now. What it does not say is left as it is."""
     genai.fill(activity, span)
-    for dialect in _vendors(span):
+    for dialect in _vendors(span) if vendors is None else vendors:
         dialect.fill(activity, span)
+    if type(activity) is Call and type(activity.name) is str and activity.name in _HANDOFF_TOOLS:
+        handoffs.fill(activity)
 
 
-def model_turn(span: Span) -> ModelTurn | None:
-    """The tool calls that a finished model span asked for."""
+def read_inside(within: Activity, span: Span) -> ModelTurn | None:
+    """Read a finished span that stands for no activity. A model's gives the calls it asked for."""
+    genai.inside(within, span)
     turn = genai.model_turn(span)
     for dialect in _vendors(span):
+        dialect.inside(within, span)
         turn = turn or dialect.model_turn(span)
     return turn

@@ -1,12 +1,12 @@
-"""Google ADK: its marker span for parallel calls, its handoff tool, and the keys of schema 1."""
+"""Google ADK: its marker span for parallel calls, and the keys of schema 1."""
 
 from collections.abc import Mapping
 
 from otel_witness.recording.events import Activity, Call, ModelTurn
 from otel_witness.spans.dialects.base import (
     Dialect,
-    hand_off,
     mappings,
+    member,
     set_input,
     set_result,
     structured,
@@ -36,13 +36,11 @@ class Adk(Dialect):
         if (arguments, result) != (_NOT_CAPTURED, _NOT_CAPTURED):
             set_input(activity, span, arguments)
             set_result(activity, span, result)
-        hand_off(activity, "transfer_to_agent", "agent_name")
 
     def model_turn(self, span: Span) -> ModelTurn | None:
-        response = structured(span.attributes.get(_RESPONSE))
-        content = response.get("content") if isinstance(response, Mapping) else None
+        content = member(structured(span.attributes.get(_RESPONSE)), "content")
         parts = []
-        for part in mappings(content.get("parts") if isinstance(content, Mapping) else None):
+        for part in mappings(member(content, "parts")):
             if isinstance(call := part.get("function_call"), Mapping):
                 parts.append({**call, "type": "tool_call", "arguments": call.get("args")})
             else:

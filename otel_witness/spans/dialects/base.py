@@ -14,6 +14,8 @@ class Dialect:
     names: tuple[str, ...] = ()
     """Starts of span names that only this dialect uses."""
     events: frozenset[str] = frozenset()
+    shows_activity = True
+    """False if the markers are common on spans that have nothing to do with agents."""
 
     def speaks(self, span: Span) -> bool:
         return (
@@ -29,6 +31,9 @@ class Dialect:
     def fill(self, activity: Activity, span: Span) -> None:
         """Called at the span's start and end, and in between. It must be safe to repeat."""
 
+    def inside(self, within: Activity, span: Span) -> None:
+        """A finished span that stands for no activity may still tell of the one around it."""
+
     def model_turn(self, span: Span) -> ModelTurn | None:
         return None
 
@@ -41,6 +46,10 @@ def structured(value: Any) -> Any:
         except (ValueError, RecursionError):
             pass
     return value
+
+
+def member(value: Any, key: str) -> Any:
+    return value.get(key) if isinstance(value, Mapping) else None
 
 
 def mappings(value: Any) -> Iterator[Mapping[str, Any]]:
@@ -83,11 +92,3 @@ def reports_failure(result: Any) -> bool:
         or result.get("status") == "error"
         or bool(result.get("error"))
     )
-
-
-def hand_off(activity: Activity, tool: str, argument: str) -> None:
-    """For frameworks whose handoff is a built-in tool that names its target in an argument."""
-    if isinstance(activity, Call) and activity.name == tool and isinstance(activity.input, Mapping):
-        target = activity.input.get(argument)
-        if isinstance(target, str):
-            activity.counterparty = target

@@ -1,10 +1,11 @@
 """CrewAI: `gen_ai.agent.name` is an opaque key, and a failed call gets a second span."""
 
 from otel_witness.recording.events import Activity, Agent, Call
-from otel_witness.spans.dialects.base import Dialect, hand_off
+from otel_witness.spans.dialects.base import Dialect
 from otel_witness.spans.view import Span
 
 _ROLE = "crewai.agent.role"
+_BLOCKED = "Tool execution blocked by hook"
 
 
 class CrewAi(Dialect):
@@ -18,6 +19,7 @@ class CrewAi(Dialect):
         role = span.attributes.get(_ROLE)
         if isinstance(activity, Call):
             activity.agent = role or activity.agent
-            hand_off(activity, "delegate_work_to_coworker", "coworker")
+            if isinstance(activity.result, str) and _BLOCKED in activity.result[:40]:
+                activity.outcome = "denied"
         elif isinstance(activity, Agent):
             activity.name = role or activity.name

@@ -32,8 +32,6 @@ from otel_witness.spans.dialects.names import (
 )
 from otel_witness.spans.view import STATUS_ERROR, STATUS_OK, Attributes, Span
 
-__all__ = ["OPERATION"]
-
 _MEMORY = frozenset(
     [f"{verb}_memory" for verb in ("create", "update", "upsert", "search", "delete")]
     + ["create_memory_store", "delete_memory_store"]
@@ -58,6 +56,8 @@ def identify(span: Span) -> Activity | None:
     if not isinstance(operation, str):
         return None
     if operation.startswith("invoke_"):
+        if name == span.attributes.get("gen_ai.request.model"):  # stands in for a missing name
+            name = None
         return Agent(name=name, workflow=operation != "invoke_agent")
     return Memory(name=operation) if operation in _MEMORY else None
 
@@ -156,6 +156,12 @@ def _fill_outcome(activity: Activity, span: Span) -> None:
             activity.error = {k: v for k, v in error.items() if v} or activity.error
     elif span.exception and not isinstance(span.exception, Exception) and span.status != STATUS_OK:
         fail(activity, span.exception)  # the SDK leaves no trace of a cancellation
+
+
+def inside(within: Activity, span: Span) -> None:
+    """Older instrumentations give a handoff a span of its own, inside the sender's."""
+    if isinstance(within, Agent) and (target := span.attributes.get(names.OLD_HANDOFF_TARGET)):
+        within.counterparty = target
 
 
 def model_turn(span: Span) -> ModelTurn | None:

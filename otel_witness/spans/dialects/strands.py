@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import UNSET
 
-from otel_witness.recording.events import Activity, Agent, Call, ModelTurn
-from otel_witness.spans.dialects.base import Dialect, hand_off, mappings, set_input, set_result
+from otel_witness.recording.events import Activity, Agent, ModelTurn
+from otel_witness.spans.dialects.base import Dialect, mappings, set_input, set_result
 from otel_witness.spans.dialects.genai import turn_from_parts
 from otel_witness.spans.view import Span
 
@@ -28,10 +28,8 @@ class Strands(Dialect):
             set_input(activity, span, _last(span, event, "content"))
         if activity.result is UNSET:
             set_result(activity, span, _last(span, _CHOICE, "message"))
-        if isinstance(activity, Call):
-            if span.attributes.get(_STATUS) == "error" and activity.outcome == "ok":
-                activity.outcome = "error"
-            hand_off(activity, "handoff_to_agent", "agent_name")
+        if span.attributes.get(_STATUS) == "error" and activity.outcome == "ok":
+            activity.outcome = "error"
 
     def model_turn(self, span: Span) -> ModelTurn | None:
         if not span.name.startswith("chat"):  # the span of each loop cycle repeats the event

@@ -1,0 +1,31 @@
+"""Frameworks whose handoff is a built-in tool that names its target in an argument."""
+
+from collections.abc import Mapping
+
+from otel_witness.recording.events import Call
+
+_DELEGATING = {
+    "delegate_task_to_member": "member_id",  # Agno
+    "delegate_work_to_coworker": "coworker",  # CrewAI
+    "Delegate work to coworker": "coworker",
+}
+TARGET_ARGUMENTS = _DELEGATING | {
+    "transfer_to_agent": "agent_name",  # ADK
+    "handoff_to_agent": "agent_name",  # Strands
+    "handoff": "to_agent",  # LlamaIndex
+}
+
+
+def fill(call: Call) -> None:
+    if isinstance(call.input, Mapping):
+        target = call.input.get(TARGET_ARGUMENTS[str(call.name)])
+        if isinstance(target, str):
+            call.counterparty = call.counterparty or target
+
+
+def reassign(call: Call, outer: Call) -> None:
+    """A call directly inside a delegation is the delegate's, whose span is beside it or missing."""
+    if outer.name in _DELEGATING and outer.counterparty and call.name != outer.name:
+        call.agent = call.agent or outer.counterparty
+        if outer.delegate is not None and not outer.delegate.ended:
+            call.parent = outer.delegate
