@@ -10,7 +10,8 @@ Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Patches:
-    def __init__(self) -> None:
+    def __init__(self, report: Callable[[Exception], object]) -> None:
+        self._report = report
         self.active = True
         """False once undone. A hook that cannot be taken off an object must check this."""
         self._undo: list[Callable[[], object]] = []
@@ -34,6 +35,18 @@ class Patches:
                 delattr(holder, attribute)
 
         self.on_undo(restore)
+
+    def when_imported(self, module: str, install: Callable[[Any], object]) -> None:
+        """Patch an optional part of a framework once the program imports it."""
+
+        def imported(found: Any) -> None:
+            try:
+                if self.active:
+                    install(found)
+            except Exception as error:  # it must not break the program's import
+                self._report(error)
+
+        wrapt.register_post_import_hook(imported, module)
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)

@@ -82,27 +82,34 @@ def _install(framework: Framework, _trigger: object) -> None:
         return
     from packaging.specifiers import SpecifierSet
 
-    patches = _installed[framework] = Patches()
+    give_up = partial(_give_up, framework, version)
+    patches = _installed[framework] = Patches(give_up)
+    problems.pop(framework, None)
     try:
         if not SpecifierSet(framework.versions).contains(version, prereleases=True):
             raise LookupError(f"only versions {framework.versions} are supported")
         module = importlib.import_module(framework.module)
-        module.install(patches)
         module.SOURCE.claim()
         patches.on_undo(module.SOURCE.release)
-        problems.pop(framework, None)
+        module.install(patches)
     except Exception as error:
-        _installed.pop(framework).undo()
-        cause = str(error) if type(error) is LookupError else f"a hook point has moved ({error!r})"
-        problems[framework] = cause
-        _log.warning(
-            "otel-witness cannot hook %s %s: %s. Only its spans are recorded, and no call of it "
-            "can be refused.",
-            framework.distribution,
-            version,
-            cause,
-        )
-        _fall_back(framework)
+        give_up(error)
+
+
+def _give_up(framework: Framework, version: str, error: Exception) -> None:
+    """Half a set of hooks would miss calls unnoticed, so all of them come off."""
+    if (patches := _installed.pop(framework, None)) is not None:
+        patches.undo()
+    cause = str(error) if type(error) is LookupError else f"a hook point has moved ({error!r})"
+    problems[framework] = cause
+    _log.warning(
+        "otel-witness cannot hook %s %s: %s. Only its spans are recorded, and no call of it can "
+        "be refused.",
+        framework.distribution,
+        version,
+        cause,
+    )
+    _fall_back(framework)
 
 
 def _fall_back(framework: Framework) -> None:

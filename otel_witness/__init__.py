@@ -5,7 +5,11 @@ Each name is imported when it is first used, so importing the package costs next
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from otel_witness.audit.bind import bind as bind
+    from otel_witness.audit.export import export as export
+    from otel_witness.audit.prove import prove as prove
     from otel_witness.audit.query import read_records as read_records
+    from otel_witness.audit.report import report as report
     from otel_witness.audit.verifier import verify as verify
     from otel_witness.errors import GuardrailViolation as GuardrailViolation
     from otel_witness.errors import WitnessError as WitnessError
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
     from otel_witness.live.manual import tool_call as tool_call
     from otel_witness.spans.exporter import WitnessSpanExporter as WitnessSpanExporter
     from otel_witness.spans.processor import WitnessSpanProcessor as WitnessSpanProcessor
+    from otel_witness.upkeep.forget import forget as forget
 
 _MODULES = {
     "GuardrailViolation": "errors",
@@ -25,10 +30,15 @@ _MODULES = {
     "WitnessSpanExporter": "spans.exporter",
     "WitnessSpanProcessor": "spans.processor",
     "agent_run": "live.manual",
+    "bind": "audit.bind",
+    "export": "audit.export",
+    "forget": "upkeep.forget",
     "guard_tool": "live.guard_tool",
     "instrument": "instrumentations.switch",
+    "prove": "audit.prove",
     "read_records": "audit.query",
     "record_decision": "live.manual",
+    "report": "audit.report",
     "step": "live.manual",
     "tool_call": "live.manual",
     "uninstrument": "instrumentations.switch",

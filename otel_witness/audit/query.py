@@ -27,7 +27,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 class Row:
     """A record, and what else is known of it. Read its content before the rows run out."""
 
-    def __init__(self, journal: "_Reader", line: bytes, record: Record) -> None:
+    def __init__(self, journal: "Reader", line: bytes, record: Record) -> None:
         self.journal, self.origin = journal.evidence.name, journal.origin
         self.line, self.record = line, record
         self.signed = record.seq < journal.signed
@@ -120,7 +120,7 @@ def microseconds(moment: datetime | None) -> int | None:
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
 
 
-class _Reader:
+class Reader:
     def __init__(self, evidence: Evidence, signers: Sequence[Signer]) -> None:
         self.evidence = evidence
         self.origin, self.signed = str(evidence), 0
@@ -174,7 +174,7 @@ class Query(ExitStack):
         super().__init__()
         own_home = find_home(home)
         signers = [*map(load_signer, keys), *own_signers(own_home)]
-        self._readers = [_Reader(one, signers) for one in find_evidence(path, own_home)]
+        self._readers = [Reader(one, signers) for one in find_evidence(path, own_home)]
         for reader in self._readers:
             if reader.payloads is not None:
                 self.callback(reader.payloads.close)

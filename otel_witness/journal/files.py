@@ -107,4 +107,6 @@ class FileLock:
         self.acquire()
 
     def __exit__(self, *_: object) -> None:
+        if self._fd >= 0:
+            self.release()  # closing is not enough: a child forked meanwhile shares the open file
         self.close()

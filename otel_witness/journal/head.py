@@ -6,6 +6,7 @@ or a vault entry vouches for, and each line vouches for those before it. So its 
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from hashlib import sha256
 from io import BufferedReader, FileIO
@@ -175,13 +176,9 @@ class Head:
         record.seq = seq = self.size
         record.prev = self.prev
         record.time_us = now = time.time_ns() // 1000
-        line = encode_record(record)
-        leaf = sha256(b"\0" + line).digest()
-        sealed = self._encrypt(leaf[:12], salted, leaf)
-        entry = _pack_header(seq, len(sealed)) + sealed
-        line += b"\n"
+        line, leaf, entry = self._encode(record, salted)
         # The entry goes first, so that no whole line is ever without it. If the line never
-        # follows, the entry cannot be read (its nonce is the line's) and the next one covers it.
+        # follows, the next entry goes over it.
         if os.pwrite(self._vault_fd, entry, self._vault_offset) < len(entry):
             files.write_at(self._vault_fd, entry, self._vault_offset)
         if os.pwrite(self.fd, line, self.offset) < len(line):
@@ -193,6 +190,33 @@ class Head:
         self._leaves.append(leaf)
         if may_roll and (not seq % TILE or now > self._deadline or len(entry) > 1 << 16):
             self._maintain(now)
+
+    def write_all(self, batch: Sequence[tuple[Record, bytes]]) -> None:
+        """As `write`, for records whose `seq` already follows on, with one write to each file."""
+        now, prev = time.time_ns() // 1000, self.prev
+        lines, entries, leaves = [], [], []
+        for record, salted in batch:
+            record.prev, record.time_us = prev, now
+            line, leaf, entry = self._encode(record, salted)
+            lines.append(line)
+            leaves.append(leaf)
+            entries.append(entry)
+            prev = leaf.hex()
+        stored, text = b"".join(entries), b"".join(lines)
+        files.write_at(self._vault_fd, stored, self._vault_offset)
+        self._finish_line(text)
+        self.size, self.prev = self.size + len(batch), prev
+        self.offset += len(text)
+        self._vault_offset += len(stored)
+        self._leaves += leaves
+        self._maintain(now)
+
+    def _encode(self, record: Record, salted: bytes) -> tuple[bytes, bytes, bytes]:
+        """The line with its newline, its leaf hash, and its vault entry."""
+        line = encode_record(record)
+        leaf = sha256(b"\0" + line).digest()
+        sealed = self._encrypt(leaf[:12], salted, leaf)
+        return line + b"\n", leaf, _pack_header(record.seq, len(sealed)) + sealed
 
     def _finish_line(self, line: bytes) -> None:
         try:
@@ -218,12 +242,16 @@ class Head:
         """Start a new segment. Only right after a write: that growth is how others learn of it."""
         if self.size == self.first:
             return
-        os.ftruncate(self._vault_fd, self._vault_offset)
-        files.sync_data(self._vault_fd)
+        self.trim_vault()
         files.sync_data(self.fd)
         self.place.segment(self.size).touch(0o644)
         self.offset = -1  # should entering fail, the next writer of this head opens a new one
         self._enter(self.size, 0)
+
+    def trim_vault(self) -> None:
+        """Drop, durably, what a killed writer left of entries that never got their lines."""
+        os.ftruncate(self._vault_fd, self._vault_offset)
+        files.sync_data(self._vault_fd)
 
     def fold(self) -> None:
         """Move full tiles from the list of leaves into the tree and its cache."""
@@ -233,8 +261,12 @@ class Head:
                 digest = perfect_root(tile)
                 store_tile(self.place.public, self._tree.end // TILE, digest)
                 self._tree.push(TILE_LEVEL, digest)
-            else:
+            else:  # the tile's first records were pruned
                 self._tree.extend(tile)
+                index = self._tree.end // TILE - 1
+                with suppress(OSError, EvidenceError):
+                    digest = StoredTree(self.place.public).node(TILE_LEVEL, index)
+                    store_tile(self.place.public, index, digest)
             del self._leaves[:wanted]
 
     def checkpoint(self) -> Checkpoint:

@@ -63,7 +63,8 @@ class Journal:
         self._mutex = threading.RLock()
         self._sealing = threading.RLock()
         self._busy = self._scheduled = self._seal_failed = False
-        self._unsealed = 0
+        self._unsealed = self._batch_start = 0
+        self._batch: list[tuple[Record, bytes]] | None = None
         self._drop_head()
         self._lock.close()
         self._seal_lock.close()
@@ -73,6 +74,10 @@ class Journal:
         salted = (salt or new_salt()) + payload
         record.commitment = sha256(salted).hexdigest()
         with self._mutex:
+            if self._batch is not None:
+                record.seq = self._batch_start + len(self._batch)
+                self._batch.append((record, salted))
+                return
             head = self._acquire()
             try:
                 head.write(record, salted)
@@ -85,6 +90,25 @@ class Journal:
             finally:
                 self._busy = False
                 self._lock.release()
+        if not self._scheduled:
+            self._schedule_seal()
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """Keep the lock, and write what this thread appends only at the end, or not at all."""
+        with self.locked() as head:
+            batch: list[tuple[Record, bytes]] = []
+            self._batch, self._batch_start = batch, head.size
+            try:
+                yield
+                if batch:
+                    head.write_all(batch)
+                    self._unsealed += len(batch)
+            except BaseException:
+                self._drop_head()
+                raise
+            finally:
+                self._batch = None
         if not self._scheduled:
             self._schedule_seal()
 

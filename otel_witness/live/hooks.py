@@ -13,6 +13,7 @@ but a refusal, and a wrong setting at the first use.
 import time
 from collections.abc import Callable
 from contextvars import Token
+from os import urandom
 from random import SystemRandom
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -43,6 +44,22 @@ from otel_witness.spans.processor import WitnessSpanProcessor
 Result = TypeVar("Result")
 
 _INVALID_SPAN = trace.INVALID_SPAN
+
+
+def safely(function: Callable[..., Result], *args: Any) -> Result | None:
+    """Run a hook's own code. If it fails, that is a gap in the journal and nothing more."""
+    try:
+        return function(*args)
+    except Exception:
+        (WitnessSpanProcessor.newest or auto.processor()).report_fault()
+        return None
+
+
+def model_asked(requests: list[Request], within: Activity | None = None) -> None:
+    """Report the calls in a model's answer, before they run, to the agent of this task."""
+    if (within := within or CURRENT.get()) is not None:
+        recorder = (WitnessSpanProcessor.newest or auto.processor()).recorder
+        safely(recorder.model_turn, within, ModelTurn(requests, hooked=True))
 
 
 class Hook:
@@ -90,13 +107,7 @@ class Hook:
             self._processor.report_fault()
         return self
 
-    def safely(self, function: Callable[..., Result], *args: Any) -> Result | None:
-        """Run a hook's own code. If it fails, that is a gap in the journal and nothing more."""
-        try:
-            return function(*args)
-        except Exception:
-            self._processor.report_fault()
-            return None
+    safely = staticmethod(safely)
 
     def _start(self) -> None:
         raise NotImplementedError
@@ -226,6 +237,7 @@ class ToolCall(Hook):
         parent: Hook | None = None,
         late: bool = False,
         mcp: bool = False,
+        delegates: bool = False,
     ) -> None:
         self._set_up(source)
         call = self.activity = Call(
@@ -238,7 +250,7 @@ class ToolCall(Hook):
         # Set one by one, which for so many fields is quicker than by keyword.
         call.call_id, call.agent, call.counterparty = call_id, agent, counterparty
         call.reasoning, call.rejected_alternatives = reasoning, rejected_alternatives
-        call.user_id, call.conversation_id = user_id, conversation_id
+        call.user_id, call.conversation_id, call.delegates = user_id, conversation_id, delegates
         call.parent, call.late, call.mcp = parent.activity if parent else None, late, mcp
 
     def _start(self, *, emit: bool = True) -> None:
@@ -258,6 +270,12 @@ class ToolCall(Hook):
         self._owns = True
         processor.recorder.start_call(call)
 
+    def skip(self, outcome: Outcome, error: Any = None) -> None:
+        """Record a call whose body the framework will not run now, so there is nothing to refuse."""
+        self.activity.stoppable = False
+        self.start().fail(error, outcome)
+        self.end()
+
     def announce(self) -> None:
         """Start, and leave the call for whichever hook or span of this task goes on to make it."""
         self.safely(lambda: self._start(emit=False))
@@ -267,6 +285,15 @@ class ToolCall(Hook):
 
     def _end(self) -> None:
         self._processor.recorder.end_call(self.activity)
+
+    @property
+    def handoff_token(self) -> str:
+        """For `agent_run(handoff=...)` in another service. Reading it records the handoff."""
+        call = self.activity
+        if call.handoff is None:
+            send = self._processor.recorder.send_handoff
+            self.safely(send, call, call.counterparty, call.input, urandom(16))
+        return (call.handoff and call.handoff.token) or ""
 
     def admit(self) -> None:
         """Raise GuardrailViolation, having ended the call as denied, unless the body may run."""
@@ -328,7 +355,7 @@ class AgentRun(Hook):
         user_id: Any = None,
         conversation_id: Any = None,
         workflow: bool = False,
-        handoff: Handoff | None = None,
+        handoff: Handoff | str | None = None,
         parent: Hook | None = None,
         late: bool = False,
     ) -> None:
@@ -375,7 +402,7 @@ class AgentRun(Hook):
 
     def model_asked(self, requests: list[Request]) -> None:
         """Report the calls in a model's answer, with its reasoning, before they run."""
-        self.safely(self._processor.recorder.model_turn, self.activity, ModelTurn(requests, True))
+        model_asked(requests, self.activity)
 
     def hand_off(self, target: str, state: Any = UNSET) -> Handoff | None:
         """Record a handoff that is not a tool call. The other side follows when `target` starts."""

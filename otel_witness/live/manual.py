@@ -100,10 +100,21 @@ def _keeper(call: ToolCall) -> Callable[[Any], None]:
 
 
 def agent_run(
-    name: str, prompt: Any = UNSET, *, user_id: Any = None, conversation_id: Any = None
+    name: str,
+    prompt: Any = UNSET,
+    *,
+    user_id: Any = None,
+    conversation_id: Any = None,
+    handoff: str | None = None,
 ) -> AgentRun:
-    """A `with` or `async with` block as one run of an agent. Set `result` on it to the answer."""
-    return AgentRun(_LOOP, name, prompt, user_id=user_id, conversation_id=conversation_id)
+    """A `with` or `async with` block as one run of an agent. Set `result` on it to the answer.
+
+    `handoff` is the `handoff_token` of a call in another service, and `prompt` then that call's
+    arguments as they arrived.
+    """
+    return AgentRun(
+        _LOOP, name, prompt, user_id=user_id, conversation_id=conversation_id, handoff=handoff
+    )
 
 
 def tool_call(

@@ -23,7 +23,7 @@ def default_service() -> str:
 class Destinations:
     def __init__(self, settings: Settings, on_seal: Callable[[Place], object] | None) -> None:
         self._settings = settings
-        self._on_seal = on_seal
+        self.on_seal = on_seal
         self._default = default_service()
         self._outlets: dict[str, Outlet] = {}
 
@@ -44,7 +44,7 @@ class Destinations:
             partial(self._signer, agent),
             capacity=settings.buffer_records,
             sync=settings.sync,
-            on_seal=self._on_seal,
+            on_seal=self.on_seal,
         )
         return self._outlets.setdefault(name, outlet)
 

@@ -96,6 +96,8 @@ class Handoff(Struct, eq=False):
     payload: bytes
     call_id: str | None = None
     received: bool = False
+    token: str | None = None
+    binding: str | None = None
 
 
 class Agent(Activity, eq=False, kw_only=True):
@@ -104,8 +106,8 @@ class Agent(Activity, eq=False, kw_only=True):
     workflow: bool = False
     reports_turns: bool = False
     """Its hooks report what the model asked for, so model spans are not read."""
-    handoff: Handoff | None = None
-    """What this agent was handed, where the source knows. Otherwise the recorder matches names."""
+    handoff: Handoff | str | None = None
+    """What this agent was handed, or its token. Without either, the recorder matches names."""
 
     # Kept by the recorder.
     results: list[int] = []
@@ -129,6 +131,8 @@ class Call(Activity, eq=False, kw_only=True):
     call_id: str | None = None
     reasoning: Any = None
     rejected_alternatives: Any = None
+    delegates: bool = False
+    """Every agent that starts directly inside is handed this call's arguments."""
     mcp: bool = False
     """Seen on an MCP connection, where a tool lacks the prefix that its host gives it."""
 
@@ -169,11 +173,18 @@ CURRENT: ContextVar[Activity | None] = ContextVar("otel_witness_activity", defau
 """The innermost activity that a hook has opened in this task or thread."""
 
 _CANCELLATIONS = frozenset({"CancelledError", "GeneratorExit", "KeyboardInterrupt", "SystemExit"})
-_PAUSES = frozenset({"GraphInterrupt", "NodeInterrupt", "ApprovalRequired", "CallDeferred"})
+_PAUSES = (
+    *("GraphInterrupt", "NodeInterrupt"),  # LangGraph
+    *("ApprovalRequired", "CallDeferred"),  # pydantic-ai
+    "NodeInterruptedError",  # ADK
+    "InterruptException",  # Strands
+    "UserInputRequiredException",  # Agent Framework
+)
 _CONTROL_FLOW: dict[str, Outcome] = {
     **dict.fromkeys(_CANCELLATIONS, "cancelled"),
     **dict.fromkeys(_PAUSES, "deferred"),
-    "Cancelled": "cancelled",
+    "Cancelled": "cancelled",  # Trio
+    "RunCancelledException": "cancelled",  # Agno
     "GuardrailViolation": "denied",
     "ParentCommand": "ok",
 }

@@ -87,7 +87,7 @@ class Outlet:
         try:
             if journal is None or self._backlog:
                 raise _Behind
-            _append(journal, record, payload, decision, parent, opens, salt)
+            append_linked(journal, record, payload, decision, parent, opens, salt)
         except Exception:  # draining tries again, and deals with whatever is wrong
             self._hold(_Waiting(record, payload, decision, parent, opens, salt))
         if self._sync:
@@ -199,7 +199,7 @@ class Outlet:
             self._journal, self._unusable = journal, None
         waiting = self._backlog[0]
         try:
-            _append(journal, *waiting)
+            append_linked(journal, *waiting)
         except JournalUnusable as error:
             self._give_up(journal, error)
         except (TypeError, ValueError):  # it can never be encoded, and must not block the rest
@@ -227,7 +227,7 @@ class _Behind(Exception):
     """Earlier records, or opening the journal, must come first."""
 
 
-def _append(
+def append_linked(
     journal: Journal,
     record: Record,
     payload: bytes,
@@ -246,10 +246,10 @@ def _append(
     if opens is not None:
         opens.journal, opens.seq = journal, record.seq
     elif decision is not None and (scope := decision.scope) is not None:
-        _note_result(scope, journal, record)
+        note_result(scope, journal, record)
 
 
-def _note_result(scope: Agent, journal: Journal, record: Record) -> None:
+def note_result(scope: Agent, journal: Journal, record: Record) -> None:
     if scope.journal is journal and record.outcome is not None:
         results = scope.results
         results.append(record.seq)

@@ -9,7 +9,7 @@ from msgspec import UNSET
 
 from otel_witness.journal.layout import Place
 from otel_witness.journal.writer import new_salt
-from otel_witness.recording import requests
+from otel_witness.recording import requests, tokens
 from otel_witness.recording.destinations import Destinations
 from otel_witness.recording.events import Activity, Agent, Call, Gate, Handoff, Memory, ModelTurn
 from otel_witness.recording.outlet import Outlet
@@ -53,7 +53,10 @@ class Recorder:
         parent = agent.parent
         if isinstance(parent, Call):
             parent.delegate = agent
-            if parent.counterparty and not parent.ended and parent.counterparty == agent.name:
+            if parent.delegates and not parent.ended:
+                parent.counterparty = agent.name
+                agent.handoff = self.send_handoff(parent, agent.name, parent.input)
+            elif parent.counterparty and not parent.ended and parent.counterparty == agent.name:
                 self._send_for(parent)
         if agent.input is not UNSET:
             agent.input_recorded = True
@@ -62,6 +65,8 @@ class Recorder:
         record = _about(agent, event, agent.name, agent.started_us)
         outlet.write(record, self._encode(outlet, payload, agent), None, parent, agent)
         handoff = agent.handoff or self._handoffs.pop((agent.trace_id, agent.name), None)
+        if isinstance(handoff, str):
+            handoff = self._redeem(agent, outlet, handoff)
         if handoff is not None:
             self.receive_handoff(agent, handoff)
 
@@ -179,22 +184,25 @@ class Recorder:
         if agent is not None and not agent.ended and (turn.hooked or not agent.reports_turns):
             requests.note_turn(agent, turn)
 
-    def send_handoff(self, sender: Agent | Call, target: str | None, state: Any) -> Handoff:
+    def send_handoff(
+        self, sender: Agent | Call, target: str | None, state: Any, secret: bytes | None = None
+    ) -> Handoff:
         """Record the sending side. The other follows when `target` starts in the same trace.
 
-        If it starts elsewhere, give the result to its Agent as `handoff`.
+        If it starts elsewhere, give the result to its Agent as `handoff`. With a `secret`, the
+        result has a token for an agent in another process.
         """
         call = sender if isinstance(sender, Call) else None
         name = call.agent if call else sender.name
         outlet = sender.outlet or self.destinations.choose(sender.service, name)
         target = clear_text(target)
-        payload = _whose(sender) | {"from": name, "to": target}
-        if state is not UNSET:
-            payload["state"] = state
-        encoded = self._encode(outlet, payload, sender)
+        encoded = self._encode(outlet, _handed(sender, name, target, state, secret), sender)
         handoff = Handoff(name, target, new_salt(), encoded, call.call_id if call else None)
         record = _about(sender, "handoff_sent", name, sender.started_us)
         record.counterparty, record.call_id = target, handoff.call_id
+        if secret is not None:
+            handoff.token = tokens.write_token(secret, name)
+            record.binding = handoff.binding = tokens.binding(secret, state)
         if call is not None:
             record.tool, call.handoff = call.name, handoff
         outlet.write(record, encoded, call, None if call else sender, None, handoff.salt)
@@ -210,7 +218,16 @@ class Recorder:
         self._handoffs.pop((agent.trace_id, agent.name), None)
         record = _about(agent, "handoff_received", agent.name, agent.started_us)
         record.counterparty, record.call_id = handoff.sender, handoff.call_id
+        record.binding = handoff.binding
         agent.outlet.write(record, handoff.payload, None, agent, None, handoff.salt)
+
+    def _redeem(self, agent: Agent, outlet: Outlet, token: str) -> Handoff:
+        """A token that cannot be read still gives a record, which `bind` finds no sender for."""
+        secret, sender = tokens.read_token(token)
+        payload = _handed(agent, sender, agent.name, agent.input, secret)
+        handoff = Handoff(sender, agent.name, new_salt(), self._encode(outlet, payload, agent))
+        handoff.binding = None if secret is None else tokens.binding(secret, agent.input)
+        return handoff
 
     def _send_for(self, call: Call) -> None:
         """A call hands off when its target starts inside it, or else when it succeeds."""
@@ -279,6 +296,17 @@ def _whose(activity: Activity) -> Payload:
     payload = {} if activity.user_id is None else {"user_id": activity.user_id}
     if activity.conversation_id is not None:
         payload["conversation_id"] = activity.conversation_id
+    return payload
+
+
+def _handed(
+    side: Activity, sender: str | None, target: str | None, state: Any, secret: bytes | None
+) -> Payload:
+    payload = _whose(side) | {"from": sender, "to": target}
+    if state is not UNSET:
+        payload["state"] = state
+    if secret is not None:
+        payload["secret"] = secret.hex()
     return payload
 
 

@@ -42,6 +42,7 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     decision_origin: str | None = None
     parent: int | None = None
     counterparty: str | None = None
+    binding: str | None = None
     operation: str | None = None
     unseen: list[str] | None = None
     # evaluation and approval

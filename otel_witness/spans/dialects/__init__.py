@@ -4,7 +4,7 @@ consulted only when one of its markers is on the span, and may overrule them.
 
 from collections.abc import Sequence
 
-from otel_witness.recording.events import Activity, Call, ModelTurn
+from otel_witness.recording.events import Activity, Agent, Call, ModelTurn
 from otel_witness.spans.dialects import (
     adk,
     claude_code,
@@ -41,7 +41,7 @@ _VENDORS: tuple[Dialect, ...] = (
 _MARKERS = frozenset(key for dialect in _VENDORS for key in dialect.markers)
 _NAMES = tuple(name for dialect in _VENDORS for name in dialect.names)
 _ALL_MARKERS = frozenset(
-    [names.OPERATION, names.OLD_HANDOFF_TARGET]
+    [names.OPERATION, names.OLD_HANDOFF_TARGET, names.PARENT_OUTCOME]
     + [key for dialect in _VENDORS if dialect.shows_activity for key in dialect.markers]
 )
 _HANDOFF_TOOLS = handoffs.TARGET_ARGUMENTS
@@ -91,3 +91,12 @@ def read_inside(within: Activity, span: Span) -> ModelTurn | None:
         dialect.inside(within, span)
         turn = turn or dialect.model_turn(span)
     return turn
+
+
+def told_of_parent(span: Span) -> dict[str, str]:
+    """Attributes, free of content, that tell `read_inside` as much of its parent as `span` does."""
+    call, agent = Call(outcome="unknown", call_id=span.attributes.get(names.CALL_ID)), Agent()
+    read_inside(call, span)
+    read_inside(agent, span)
+    told: dict[str, str] = {} if call.outcome == "unknown" else {names.PARENT_OUTCOME: call.outcome}
+    return told | ({names.OLD_HANDOFF_TARGET: agent.counterparty} if agent.counterparty else {})

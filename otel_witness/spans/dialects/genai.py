@@ -162,6 +162,9 @@ def inside(within: Activity, span: Span) -> None:
     """Older instrumentations give a handoff a span of its own, inside the sender's."""
     if isinstance(within, Agent) and (target := span.attributes.get(names.OLD_HANDOFF_TARGET)):
         within.counterparty = target
+    outcome = span.attributes.get(names.PARENT_OUTCOME)
+    if isinstance(within, Call) and outcome in OUTCOMES and within.outcome != "denied":
+        within.outcome = outcome
 
 
 def model_turn(span: Span) -> ModelTurn | None:
