@@ -1,0 +1,84 @@
+"""What is remembered of a run. Counts only, so the millionth call costs what the first did."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from contextvars import ContextVar
+from decimal import Decimal
+
+from otel_witness.recording.events import Agent, Call
+from otel_witness.records.schema import OUTCOMES
+
+MAX_LOOSE_RUNS = 100_000
+"""Of calls outside any agent. Past this, the run that has been idle longest is forgotten."""
+
+Amount = int | Decimal
+
+
+class History:
+    __slots__ = ("agents", "counts", "previous", "tallies", "totals")
+
+    def __init__(self, tallies: Iterable[str]) -> None:
+        self.agents = 0
+        self.previous = ""
+        self.counts: dict[tuple[str, ...], int] = {}
+        """By the arguments that `calls` takes."""
+        self.totals: dict[str, Amount] = dict.fromkeys(tallies, 0)
+        self.tallies = dict.fromkeys(self.totals, 0.0)
+        """The totals as conditions read them. One that has been lost is absent."""
+
+    def count(self, key: tuple[str, ...], change: int = 1) -> None:
+        self.counts[key] = self.counts.get(key, 0) + change
+
+    def add(self, tally: str, amount: Amount) -> None:
+        """Sums are decimal, so that cents add up and a refused call is taken back exactly."""
+        if tally in self.tallies:
+            total = self.totals[tally] = self.totals[tally] + amount
+            self.tallies[tally] = float(Decimal(total))
+
+    def lose(self, tally: str) -> None:
+        """Its value is no longer known, so no rule that reads it can be evaluated."""
+        self.tallies.pop(tally, None)
+
+    def meet(self, agent: Agent | None) -> None:
+        while agent is not None and agent.history is None:
+            agent.history = self
+            self.agents += not agent.workflow
+            agent = agent.scope
+
+
+READING: ContextVar[History | None] = ContextVar("otel_witness_history", default=None)
+"""The run that conditions are being evaluated for."""
+
+
+def calls(*tool_and_outcome: str) -> int:
+    """The CEL function: `calls()`, `calls(tool)` and `calls(tool, outcome)`."""
+    if len(tool_and_outcome) == 2 and tool_and_outcome[1] not in OUTCOMES:
+        raise ValueError(f"{tool_and_outcome[1]!r} is none of the outcomes {', '.join(OUTCOMES)}")
+    if (history := READING.get()) is None:
+        raise LookupError("the run is not known")
+    return history.counts.get(tool_and_outcome, 0)
+
+
+class Runs:
+    def __init__(self, tallies: Iterable[str]) -> None:
+        self._tallies = tuple(tallies)
+        self._loose: OrderedDict[Hashable, History] = OrderedDict()
+
+    def history_of(self, call: Call) -> History:
+        """That of the outermost agent, or else of this process's calls for the same person."""
+        if (scope := call.scope) is not None:
+            history: History | None = scope.history
+            if history is None:
+                history = scope.run.history or History(self._tallies)
+                history.meet(scope)
+            return history
+        # A live call's trace is no guide: a tool's own span is often the whole of it.
+        trace = call.trace_id if call.late and call.conversation_id is None else None
+        key = call.service, str(call.user_id), str(call.conversation_id), trace
+        if (history := self._loose.get(key)) is not None:
+            self._loose.move_to_end(key)
+            return history
+        if len(self._loose) >= MAX_LOOSE_RUNS:
+            self._loose.popitem(last=False)
+        history = self._loose[key] = History(self._tallies)
+        return history

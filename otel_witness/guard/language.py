@@ -1,0 +1,123 @@
+"""CEL, on Google's implementation, which checks names and types before anything runs."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from otel_witness.errors import UsageError
+from otel_witness.extras import require
+
+_LITERAL = r"""[rR]?(?:'{3}.*?'{3}|"{3}.*?"{3}|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")"""
+_NAME = re.compile(rf"{_LITERAL}|//[^\n]*|(?<![\w.])([A-Za-z_]\w*)", re.DOTALL)
+_CONSTANT_CALL = re.compile(
+    rf"(?<=\.)matches\(\s*{_LITERAL}\s*\)|\bcalls\(\s*{_LITERAL}\s*,\s*{_LITERAL}\s*\)", re.DOTALL
+)
+_STATUS = re.compile(r"^[A-Z_]+: (?:ERROR: )?| \[[A-Z_]+\]$| \(in container ''\)")
+_UNBOUND = re.compile(r'No value with name "(.*?)" found in Activation')
+_MIXED = re.compile(r"_[-+*/]_\((?:int64, double|double, int64)\)")
+_EXTENSIONS = ("Strings", "Optional", "Math", "Lists", "Bindings")
+
+
+class Unevaluable(Exception):
+    """An expression has no value for these variables."""
+
+
+class Expression:
+    __slots__ = ("_eval", "names", "source")
+
+    def __init__(self, source: str, compiled: Any) -> None:
+        self.source = source
+        self.names = frozenset(filter(None, _NAME.findall(source)))
+        """Every variable that it could read, so that the others need not be worked out."""
+        self._eval = compiled.eval
+
+    def holds(self, variables: Mapping[str, Any]) -> bool:
+        found = self.value(variables)
+        if found is True or found is False:
+            return found
+        raise Unevaluable("the condition is neither true nor false")
+
+    def is_false(self, variables: Mapping[str, Any]) -> bool:
+        try:
+            return self._eval(None, variables).value() is False
+        except Exception:
+            return False
+
+    def value(self, variables: Mapping[str, Any]) -> Any:
+        try:
+            result = self._eval(None, variables)
+            found = result.value()
+        except Exception as error:
+            raise Unevaluable(_explain(error)) from None
+        if type(found) is str and result.type().name() == "ERROR":
+            raise Unevaluable(_explain(found))
+        return found
+
+
+class Language:
+    """`variables` maps each name to a CEL type. `counters` take strings, and return an int."""
+
+    def __init__(
+        self,
+        variables: Mapping[str, str],
+        counters: Mapping[str, tuple[Callable[..., int], Iterable[int]]] = {},
+    ) -> None:
+        cel = require("cel_expr_python.cel", "guard")
+        kind = cel.Type
+        self._env = cel.NewEnv(
+            variables={name: getattr(kind, of.upper()) for name, of in variables.items()},
+            extensions=[
+                getattr(require(f"cel_expr_python.ext.ext_{name.lower()}", "guard"), f"Ext{name}")()
+                for name in _EXTENSIONS
+            ],
+            functions=[
+                cel.FunctionDecl(
+                    name,
+                    [
+                        cel.Overload(f"{name}_{n}", kind.INT, [kind.STRING] * n, impl=function)
+                        for n in arities
+                    ],
+                )
+                for name, (function, arities) in counters.items()
+            ],
+        )
+
+    def condition(self, source: str) -> Expression:
+        return self._checked(source, ("BOOL",), "true or false")
+
+    def number(self, source: str) -> Expression:
+        return self._checked(source, ("INT", "UINT", "DOUBLE"), "a number")
+
+    def any_of(self, conditions: Sequence[Expression]) -> Expression:
+        """False only if every condition is: an error in one is never outweighed by false."""
+        source = "||".join(f"({condition.source}\n)" for condition in conditions)
+        return Expression(source, self._compile(source))
+
+    def _compile(self, source: str) -> Any:
+        try:
+            return self._env.compile(source)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise UsageError(_explain(error)) from None
+
+    def _checked(self, source: str, types: tuple[str, ...], wanted: str) -> Expression:
+        compiled = self._compile(source)
+        if (found := compiled.return_type().name()) not in (*types, "DYN"):
+            raise UsageError(f"it must be {wanted}, but is of type {found.lower()}")
+        # The type checker does not look inside a pattern, or the name of an outcome.
+        for constant in _CONSTANT_CALL.findall(source):
+            probe = f"''.{constant}" if constant.startswith("matches") else constant
+            try:
+                Expression(probe, self._env.compile(probe)).value({})
+            except RuntimeError:  # it was part of a string, and no call
+                continue
+            except Unevaluable as error:
+                if not str(error).endswith("is not known"):
+                    raise UsageError(str(error)) from None
+        return Expression(source, compiled)
+
+
+def _explain(error: object) -> str:
+    text = _STATUS.sub("", str(error).partition("\n")[0]).replace("<input>:", "at ")
+    if _MIXED.search(text):
+        text += "; CEL does no sums on an int and a double, so write double(x) and 2.0"
+    return _UNBOUND.sub(r"\1 is not known", text)[:500]

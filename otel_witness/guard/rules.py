@@ -1,0 +1,157 @@
+"""Reads a rules file. Whatever is wrong with it is reported now, with the rule's name."""
+
+import re
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import msgspec
+
+from otel_witness.errors import UsageError
+from otel_witness.guard import history
+from otel_witness.guard.approval import DEFAULT_TIMEOUT
+from otel_witness.guard.language import Expression, Language
+from otel_witness.guard.verdicts import Action
+
+STARTER = Path(__file__).with_name("starter.toml")
+MAX_FILE_BYTES = 4 << 20
+
+_BEFORE = {
+    **dict.fromkeys(("tool", "agent", "user", "counterparty", "previous"), "string"),
+    **dict.fromkeys(("depth", "agents"), "int"),
+    "arguments": "dyn",
+    "arguments_text": "string",
+}
+_AFTER = {"result": "dyn", "result_text": "string", "outcome": "string"}
+
+Entry = TypeVar("Entry", "_RuleEntry", "_TallyEntry")
+
+
+class Rule(NamedTuple):
+    name: str
+    when: Expression
+    action: Action
+    on_error: Action
+    timeout: float
+
+
+class Tally(NamedTuple):
+    name: str
+    variable: str
+    when: Expression
+    add: Expression | None
+    after: bool
+    """It reads what came of a call, so it is kept when the call ends."""
+
+
+class Rules(NamedTuple):
+    path: Path
+    digest: str
+    rules: list[Rule]
+    tallies: list[Tally]
+    language: Language
+
+
+class _RuleEntry(msgspec.Struct, forbid_unknown_fields=True):
+    name: Annotated[str, msgspec.Meta(min_length=1)]
+    when: str
+    action: Action = "block"
+    on_error: Action = "block"
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=7 * 86400)] = DEFAULT_TIMEOUT
+    description: str = ""
+
+
+class _TallyEntry(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    when: str
+    add: str | None = None
+    description: str = ""
+
+
+def load_rules(path: Path) -> Rules:
+    """Raises UsageError."""
+    with _blaming(str(path)):
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+            if len(data) > MAX_FILE_BYTES:
+                raise UsageError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+            tables = tomllib.loads(data.decode("utf-8-sig"))
+        except OSError as error:
+            raise UsageError(f"it cannot be read: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise UsageError("it is not UTF-8 text") from None
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise UsageError(f"it is not TOML: {error}") from None
+        return _compile(path, sha256(data).hexdigest(), tables)
+
+
+def _compile(path: Path, digest: str, tables: dict[str, Any]) -> Rules:
+    for name in tables.keys() - {"rule", "tally"}:
+        raise UsageError(f"{name!r} is not known here: a file holds [[rule]] and [[tally]] tables")
+    rule_entries = _entries(tables, "rule", _RuleEntry)
+    tally_entries = _entries(tables, "tally", _TallyEntry)
+    if not rule_entries:
+        raise UsageError("it has no [[rule]], so it would allow every call")
+    for tally in tally_entries:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", tally.name):
+            raise UsageError(f"tally {tally.name!r}: its name can hold only letters, digits and _")
+    variables = _BEFORE | _AFTER | {f"tally.{tally.name}": "dyn" for tally in tally_entries}
+    language = Language(variables, {"calls": (history.calls, (0, 1, 2))})
+    rules = [_rule(entry, language) for entry in rule_entries]
+    tallies = [_tally(entry, language) for entry in tally_entries]
+    return Rules(path, digest, rules, tallies, language)
+
+
+def _entries(tables: dict[str, Any], kind: str, shape: type[Entry]) -> list[Entry]:
+    given = tables.get(kind, [])
+    if not isinstance(given, list) or not all(isinstance(table, dict) for table in given):
+        raise UsageError(f"write each {kind} as [[{kind}]], with two brackets")
+    found: dict[str, Entry] = {}
+    for number, table in enumerate(given, 1):
+        with _blaming(f"{kind} {table.get('name', number)!r}"):
+            for key in "action", "on_error":
+                if isinstance(table.get(key), str):
+                    table[key] = table[key].strip().lower()
+            try:
+                entry = msgspec.convert(table, shape)
+            except msgspec.ValidationError as error:
+                hint = '; write "block", "ask" or "annotate"' if "enum" in str(error) else ""
+                raise UsageError(str(error).replace("$.", "") + hint) from None
+            if found.setdefault(entry.name, entry) is not entry:
+                raise UsageError(f"another {kind} has the same name")
+    return list(found.values())
+
+
+def _rule(entry: _RuleEntry, language: Language) -> Rule:
+    when = _expression(f"rule {entry.name!r}: when", language.condition, entry.when)
+    for name in when.names & _AFTER.keys():
+        raise UsageError(
+            f"rule {entry.name!r}: {name} is not known before a call runs; read it in a [[tally]]"
+        )
+    return Rule(entry.name, when, entry.action, entry.on_error, entry.timeout)
+
+
+def _tally(entry: _TallyEntry, language: Language) -> Tally:
+    when = _expression(f"tally {entry.name!r}: when", language.condition, entry.when)
+    add, names = None, when.names
+    if entry.add is not None:
+        add = _expression(f"tally {entry.name!r}: add", language.number, entry.add)
+        names |= add.names
+    return Tally(entry.name, f"tally.{entry.name}", when, add, not names.isdisjoint(_AFTER))
+
+
+def _expression(place: str, compile_: Callable[[str], Expression], source: str) -> Expression:
+    with _blaming(place):
+        return compile_(source)
+
+
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
