@@ -32,7 +32,7 @@ def _of_record(record: Record) -> str:
             if record.previous
             else record.origin or ""
         )
-    if record.event == "prune":
+    if record.event == "prune" and record.first:
         return f"records before {record.first} removed"
     if record.event == "erasure":
         return f"content of {record.count} records erased"

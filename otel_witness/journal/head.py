@@ -18,7 +18,7 @@ from otel_witness.journal.keys import Signer
 from otel_witness.journal.layout import CHECKPOINT, RECORDS, Place, segment_name
 from otel_witness.journal.segments import read_blocks, split_lines
 from otel_witness.journal.tree import TILE, TILE_LEVEL, StoredTree, store_tile
-from otel_witness.records.payload import encode_payload
+from otel_witness.records.payload import Payload, encode_payload
 from otel_witness.records.schema import (
     SALT_SIZE,
     Record,
@@ -166,10 +166,14 @@ class Head:
 
     def _repair(self, torn: bytes) -> None:
         """The repair record goes over the torn bytes, so they never vanish unrecorded."""
-        salted = os.urandom(SALT_SIZE) + encode_payload({"removed": torn})
-        record = attestation("repair", count=len(torn), commitment=sha256(salted).hexdigest())
-        self.write(record, salted, may_roll=False)
+        self.attest(attestation("repair", count=len(torn)), {"removed": torn})
         os.ftruncate(self.fd, self.offset)
+
+    def attest(self, record: Record, payload: Payload) -> None:
+        """Write a record about the journal itself, and stay in the same segment."""
+        salted = os.urandom(SALT_SIZE) + encode_payload(payload)
+        record.commitment = sha256(salted).hexdigest()
+        self.write(record, salted, may_roll=False)
 
     def write(self, record: Record, salted: bytes, *, may_roll: bool = True) -> None:
         """Append a record whose commitment is to `salted`. After an OSError nothing has changed."""

@@ -65,14 +65,21 @@ def entries(stream: IO[bytes], offset: int = 0) -> Iterator[tuple[int, int, int]
         yield seq, start, offset
 
 
+def firsts(folder: Traversable) -> list[int]:
+    """The first seq of each file of a vault, in order."""
+    names = [file.name for file in folder.iterdir()] if folder.is_dir() else []
+    return sorted(
+        int(name[:12]) for name in names if name[12:] == ".vault" and name[:12].isdecimal()
+    )
+
+
 class VaultReader:
     """Reads one journal's vault, fastest in the order of the records. Close it after use."""
 
     def __init__(self, folder: Traversable, cipher: AESGCM) -> None:
         self._folder = folder
         self._cipher = cipher
-        names = [file.name for file in folder.iterdir()] if folder.is_dir() else []
-        self._firsts = sorted(int(n[:12]) for n in names if n[12:] == ".vault" and n[:12].isdigit())
+        self._firsts = firsts(folder)
         self._first = -1
         self._stream: IO[bytes] | None = None
         self._index: dict[int, tuple[int, int]] = {}
@@ -86,7 +93,12 @@ class VaultReader:
             self.close()
             self._first = self._firsts[position]
             self._stream = self._folder.joinpath(vault_segment_name(self._first)).open("rb")
-            self._index = {found: (start, end) for found, start, end in entries(self._stream)}
+            self._index = {}
+        if seq not in self._index and seq > next(reversed(self._index), -1):
+            _, offset = next(reversed(self._index.values()), (0, 0))  # a writer may have added it
+            self._index |= {
+                found: (start, end) for found, start, end in entries(self._stream, offset)
+            }
         if seq not in self._index:
             return None
         start, end = self._index[seq]

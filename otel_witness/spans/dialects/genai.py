@@ -112,6 +112,7 @@ def _fill_agent(agent: Agent, span: Span) -> None:
         # Some frameworks stamp the enclosing workflow's name on its agents' spans.
         workflow = get(names.WORKFLOW_NAME) if agent.workflow else None
         agent.name = get(AGENT_NAME) or workflow or agent.name
+    agent.counterparty = agent.counterparty or get(names.OLD_HANDOFF_TARGET)
     if not agent.input_recorded:
         set_input(agent, span, latest_messages(_content(span, names.INPUT_MESSAGES)))
     if span.end_ns is not None:

@@ -1,0 +1,61 @@
+"""`otel-witness archive`."""
+
+import signal
+import sys
+import threading
+
+import click
+
+from otel_witness.cli.common import home_option, json_option, plain, print_json
+from otel_witness.errors import StorageError
+from otel_witness.journal.layout import find_home, places
+from otel_witness.journal.own import places_at
+from otel_witness.upkeep.archive import Archived, archive
+
+
+@click.command("archive")
+@click.argument("url")
+@click.argument("path", required=False)
+@click.option("--vault", is_flag=True, help="Copy the encrypted vault too.")
+@click.option(
+    "--every", type=click.FloatRange(0.1), metavar="SECONDS", help="Go on copying until stopped."
+)
+@json_option
+@home_option
+def command(url: str, path: str | None, vault: bool, every: float | None, as_json: bool) -> None:
+    """Copy what is signed in the journals at PATH, or else the home's, to s3://BUCKET/PREFIX.
+
+    `verify` and `show` read from the same URL. Exits with 1 if a journal was refused.
+    """
+    home = find_home()
+    if every is None:
+        results = archive(url, places_at(path, home), with_vault=vault)
+        _print(results, as_json)
+        sys.exit(any(result.problem for result in results))
+    stop = threading.Event()
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: stop.set())
+    archive(url, [])  # a wrong address fails now; later trouble is waited out
+    last = False
+    while not last:
+        last = stop.is_set()  # one more round, for what was written just before the signal
+        try:
+            results = archive(
+                url, places_at(path, home) if path else places(home), with_vault=vault
+            )
+            if news := [result for result in results if result.files or result.problem]:
+                _print(news, as_json)
+        except (StorageError, OSError) as error:
+            if last:
+                raise
+            click.echo(f"otel-witness: {plain(str(error))}; trying again", err=True)
+        stop.wait(every)
+
+
+def _print(results: list[Archived], as_json: bool) -> None:
+    if as_json:
+        print_json({"journals": results})
+    for result in () if as_json else results:
+        done = f"{result.records:,} records archived, {result.files} file(s) uploaded"
+        outcome = f"not archived, because {result.problem}" if result.problem else done
+        click.echo(plain(f"{result.journal}: {outcome}"))

@@ -1,0 +1,215 @@
+"""Erases content: the salt and payload of chosen records, here and in the home's archives.
+
+The `erasure` record is signed before anything is destroyed, and every run carries out all such
+records again. So an interrupted erasure, or one that could not reach an archive, is finished by
+the next.
+"""
+
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from datetime import datetime
+from importlib.resources.abc import Traversable
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from otel_witness.audit.evidence import Evidence
+from otel_witness.audit.query import Reader, microseconds
+from otel_witness.errors import EvidenceError, JournalUnusable, StorageError, UsageError
+from otel_witness.journal import files, vault
+from otel_witness.journal.keys import KeySource, Signer, load_signer, own_signers
+from otel_witness.journal.layout import Place, StrPath, find_home, places, vault_segment_name
+from otel_witness.journal.opening import open_journal
+from otel_witness.journal.own import open_own, places_at
+from otel_witness.journal.remote import RemotePath, open_url
+from otel_witness.records.schema import attestation
+from otel_witness.upkeep.archive import known_archives, remote_name
+from otel_witness.upkeep.common import alone
+from otel_witness.upkeep.selection import Marks, Selection, Subject, rows_holding
+
+_RANGES_PER_RECORD = 10_000
+
+
+class Forgotten(msgspec.Struct):
+    erased: dict[str, int] = {}
+    """How many records lost their content, by journal."""
+    problems: list[str] = []
+    """Where content may remain. Mend the cause and run the same erasure again."""
+
+
+class _Copies:
+    """One journal: at home, and in each archive that holds its vault."""
+
+    def __init__(self, place: Place, signers: list[Signer], subject: Subject) -> None:
+        self.place = place
+        self.local = Reader(Evidence(place.public, place.vault), signers)
+        self.archived: list[Reader] = []
+        self.vaults: list[RemotePath] = []
+        self.selection = Selection(subject)
+
+
+def forget(
+    path: StrPath | None = None,
+    *,
+    seq: int | Iterable[int] = (),
+    user: object = None,
+    conversation: object = None,
+    before: datetime | None = None,
+    home: StrPath | None = None,
+    keys: Iterable[KeySource] = (),
+    dry_run: bool = False,
+) -> Forgotten:
+    """Erase the content of records chosen in exactly one way. Agents may go on writing.
+
+    `keys` are private keys or signers for journals that the home's key did not write.
+    """
+    subject = Subject(
+        frozenset([seq] if isinstance(seq, int) else seq),
+        None if user is None else str(user),
+        None if conversation is None else str(conversation),
+        microseconds(before),
+    )
+    if bool(subject.seqs) + sum(way is not None for way in subject[1:]) != 1:
+        raise UsageError("say what to forget in exactly one way: seq, user, conversation or before")
+    chosen = places_at(path, find_home(home))
+    if subject.seqs and len(chosen) > 1:
+        names = ", ".join(place.name for place in chosen)
+        raise UsageError(f"a seq needs the path of one journal, and there are several: {names}")
+    root, result = chosen[0].home, Forgotten()
+    signers = [*map(load_signer, keys), *own_signers(find_home(home))]
+    with alone(root), ExitStack() as cleanup:
+        journals = [_Copies(place, signers, subject) for place in places(root)]
+        _add_archives(root, journals, signers, result)
+        for reader in (reader for one in journals for reader in (one.local, *one.archived)):
+            if reader.payloads is not None:
+                cleanup.callback(reader.payloads.close)
+        for journal in journals:
+            if journal.place in chosen:
+                _select(journal, subject, result)
+        handoffs = set().union(*(journal.selection.handoffs for journal in journals))
+        for journal in journals:
+            for reader in (journal.local, *journal.archived) if handoffs else ():
+                journal.selection.add_handoffs(reader, handoffs)
+            if count := len(journal.selection.marks):
+                result.erased[journal.place.name] = count
+        if not dry_run:
+            _carry_out(root, journals, signers, result)
+    return result
+
+
+def _add_archives(
+    home: Path, journals: list[_Copies], signers: list[Signer], result: Forgotten
+) -> None:
+    for url in known_archives(home):
+        try:
+            root = open_url(url)
+            for journal in journals:
+                name = remote_name(journal.place, journal.local.origin)
+                if (folder := root / "vault" / name).is_dir():
+                    journal.archived.append(
+                        Reader(Evidence(root / "journals" / name, folder), signers)
+                    )
+                    journal.vaults.append(folder)
+        except (StorageError, UsageError) as error:
+            result.problems.append(f"an archive was not reached: {error}")
+
+
+def _select(journal: _Copies, subject: Subject, result: Forgotten) -> None:
+    name, selection = journal.place.name, journal.selection
+    if journal.local.payloads is None:
+        if any(journal.place.vault.glob("*.vault")):
+            result.problems.append(f"{name} was not searched: no key at hand opens its vault")
+        return
+    segments = journal.local.evidence.segments
+    if subject.seqs and not journal.archived:
+        for seq in subject.seqs:
+            try:
+                segments.record(seq)
+            except EvidenceError:
+                raise UsageError(f"{name} has no record {seq}") from None
+    if pruned := min(segments.firsts, default=0):
+        for reader in journal.archived:
+            selection.search(reader, end=pruned)
+    selection.search(journal.local)
+    if unsearched := selection.unsearched + journal.local.unreadable:
+        result.problems.append(f"{unsearched} damaged record(s) of {name} could not be searched")
+
+
+def _carry_out(
+    home: Path, journals: list[_Copies], signers: list[Signer], result: Forgotten
+) -> None:
+    for journal in journals:
+        if journal.local.payloads is not None:
+            _record(journal, signers)
+    due = {journal.local.origin: Marks() for journal in journals}
+    for place in places(home):
+        reader = Reader(Evidence(place.public, place.vault), signers)
+        if reader.payloads is None:
+            continue
+        with closing(reader.payloads):
+            for row in rows_holding(reader, b'"event":"erasure"'):
+                marks = due.get(row.record.origin or row.origin)
+                if marks is not None and row.salted is not None:  # only a key holder's is obeyed
+                    for begin, end in row.record.erased or ():
+                        marks.add(begin, end)
+    for journal in journals:
+        marks = due[journal.local.origin]
+        for file in _segments_with(marks, journal.place.vault):
+            with open(str(file), "r+b", buffering=0) as stream:
+                if _zero(stream, marks):
+                    files.sync_data(stream.fileno())
+        try:
+            for folder in journal.vaults:
+                _erase_remote(folder, marks)
+        except StorageError as error:
+            result.problems.append(f"an archive still holds content: {error}")
+
+
+def _record(copies: _Copies, signers: list[Signer]) -> None:
+    """A journal that can no longer be written has its erasures recorded in its successor."""
+    marks, origin = copies.selection.marks, None
+    try:
+        journal = open_own(copies.place, signers)
+    except JournalUnusable:
+        if not len(marks):
+            return
+        name = copies.local.evidence.header().name or copies.place.name
+        journal, origin = open_journal(copies.place.home, name, signers[0]), copies.local.origin
+    ranges = marks.ranges()
+    while some := list(islice(ranges, _RANGES_PER_RECORD)):
+        count = sum(end - begin for begin, end in some)
+        journal.append(attestation("erasure", origin=origin, count=count, erased=some), b"{}")
+    with journal.locked() as head:
+        head.trim_vault()
+    journal.close()
+
+
+def _segments_with(marks: Marks, folder: Traversable) -> list[Traversable]:
+    firsts = vault.firsts(folder)
+    spans = zip_longest(firsts, firsts[1:])
+    wanted = (first for first, end in spans if marks.any_between(first, end))
+    return [folder.joinpath(vault_segment_name(first)) for first in wanted]
+
+
+def _zero(stream: IO[bytes], marks: Marks) -> bool:
+    """True if anything was left to erase."""
+    changed = False
+    for start, end in [(start, end) for seq, start, end in vault.entries(stream) if seq in marks]:
+        stream.seek(start)
+        if stream.read(end - start).count(0) < end - start:
+            stream.seek(start)
+            stream.write(bytes(end - start))
+            changed = True
+    return changed
+
+
+def _erase_remote(folder: RemotePath, marks: Marks) -> None:
+    for found in _segments_with(marks, folder):
+        file = folder / found.name
+        with file.open("rb") as copy:
+            if _zero(copy, marks):
+                copy.seek(0)
+                file.write(copy)
+        file.drop_old_versions()

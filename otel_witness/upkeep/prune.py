@@ -1,0 +1,134 @@
+"""Removes a journal's oldest segments, each after a signed record that stands in for it."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+import msgspec
+
+from otel_witness.audit.query import microseconds
+from otel_witness.errors import EvidenceError, JournalUnusable
+from otel_witness.journal import files
+from otel_witness.journal.keys import Signer
+from otel_witness.journal.layout import RECORDS, Place, segment_name, vault_segment_name
+from otel_witness.journal.own import open_own
+from otel_witness.journal.remote import RemotePath, open_url
+from otel_witness.journal.segments import split_lines
+from otel_witness.journal.writer import Journal
+from otel_witness.records.schema import attestation, decode_record
+from otel_witness.tlog.merkle import Range
+from otel_witness.upkeep.archive import known_archives, list_file, remote_name
+from otel_witness.upkeep.common import SignedPart, alone
+
+
+class Pruned(msgspec.Struct):
+    journal: str
+    segments: int = 0
+    records: int = 0
+    stopped: str | None = None
+    """Why a segment that was due has stayed."""
+    problem: str | None = None
+
+
+def prune(
+    place: Place,
+    signers: Iterable[Signer],
+    *,
+    before: datetime | None = None,
+    archived: str | None = None,
+    dry_run: bool = False,
+) -> Pruned:
+    """Remove the leading segments that are older than `before` and are whole in `archived`.
+
+    A segment also stays until every archive that holds its journal has it, as a hole there would
+    look like tampering.
+    """
+    result = Pruned(place.name)
+    with alone(place.home):
+        try:
+            journal = open_own(place, signers)
+            try:
+                _prune(journal, microseconds(before), archived, dry_run, result)
+            finally:
+                journal.close()
+        except JournalUnusable as error:
+            if error.reason == "rotated":
+                result.stopped = "its key was rotated, so it can take no prune record"
+            else:
+                result.problem = str(error)
+        except EvidenceError as error:
+            result.problem = str(error)
+    return result
+
+
+def _prune(
+    journal: Journal, before: int | None, archived: str | None, dry_run: bool, result: Pruned
+) -> None:
+    place = journal.place
+    journal.seal()
+    if before is not None and archived is None and not dry_run:
+        _end_segment_if_expired(journal, before)
+    part = SignedPart(place)
+    name = remote_name(place, journal.origin)
+    copies = [open_url(url) / "journals" / name for url in known_archives(place.home)]
+    copies = [copy for copy in copies if copy.is_dir()]
+    required = open_url(archived) if archived else None
+    if required is not None:
+        copies.append(required / "journals" / name)
+    closed = [span for span in part.spans if span[1] in part.tree.segments.firsts]
+    due = []
+    for first, end in closed:
+        data = part.read(first, end)
+        if before is not None and not _is_expired(data, before):
+            break
+        if (behind := next((c for c in copies if not _holds(c, first, data)), None)) is not None:
+            hint = f"archive it first, or take that address out of {list_file(place.home)}"
+            result.stopped = f"records from {first} on are not yet in {behind}: {hint}"
+            break
+        due.append((first, end, Range.read(part.tree.node, end)))
+    result.segments, result.records = len(due), sum(end - first for first, end, _ in due)
+    if dry_run:
+        return
+    header = part.header
+    for _, end, removed in due:  # one record each, so that a crash between two removals is no loss
+        stand_in = attestation(
+            "prune",
+            format=header.format,
+            origin=header.origin,
+            key=header.key,
+            name=header.name,
+            reason="expired" if archived is None else "archived",
+            first=end,
+            frontier=[digest.hex() for digest in removed.hashes],
+        )
+        journal.append(stand_in, b"{}")
+    journal.seal()
+    for first, _, _ in due:
+        place.segment(first).unlink()
+        files.sync_folder(place.public / RECORDS)
+    kept = vault_segment_name(due[-1][1] if due else part.spans[0][0])
+    for file in place.vault.glob("*.vault"):
+        if file.name < kept:
+            file.unlink()
+
+
+def _is_expired(data: bytes, before: int) -> bool:
+    """Prune records do not count: one may have been written just to end the segment."""
+    records = map(decode_record, split_lines(data))
+    return all(record.time_us < before or record.event == "prune" for record in records)
+
+
+def _end_segment_if_expired(journal: Journal, before: int) -> None:
+    """A journal that nobody writes to any more would otherwise keep its last segment for ever."""
+    with journal.locked() as head:
+        data = journal.place.segment(head.first).read_bytes()
+    only_prunes = data.count(b'"event":"prune"') == data.count(b"\n")
+    if not only_prunes and _is_expired(data, before):
+        with journal.locked() as head:
+            head.attest(attestation("prune", reason="segment_end"), {})
+            head.roll()
+        journal.seal()
+
+
+def _holds(copy: RemotePath, first: int, data: bytes) -> bool:
+    file = copy / RECORDS / segment_name(first)
+    return file.is_file() and file.read_bytes() == data

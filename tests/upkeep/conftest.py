@@ -1,0 +1,3 @@
+from tests.journal.conftest import small_segments
+
+__all__ = ["small_segments"]
