@@ -23,6 +23,7 @@ from otel_witness.records.schema import OUTCOMES, SALT_SIZE
 @click.option("--trace", metavar="ID", help="A trace id, or the start of one.")
 @click.option("--since", type=Moment(), help="A UTC date or time, or an age such as 2h.")
 @click.option("--until", type=Moment(), help="Up to, and not including, this time.")
+@click.option("--where", metavar="CEL", help="A condition, such as 'arguments.amount > 500'.")
 @click.option("--last", type=click.IntRange(1), metavar="N", help="Only the newest N that match.")
 @click.option("--tree", is_flag=True, help="Draw each run as a tree.")
 @json_option
@@ -36,11 +37,16 @@ def command(
     """
     if tree and as_json:
         raise click.UsageError("Give --tree or --json, not both.")
+    where = None
+    if conditions["where"] is not None:
+        from otel_witness.guard.where import Where
+
+        where = conditions["where"] = Where(conditions["where"])
     with Query(path) as query:
-        if conditions["user"] is not None and (closed := query.without_vault):
-            if closed == query.journals:
-                raise UsageError("--user needs the vault, and no key of this home opens it")
-            _warn(f"--user cannot search {', '.join(closed)}: no key of this home opens the vault")
+        if conditions["user"] is not None:
+            _need_vault(query, "--user")
+        if where is not None and where.needs_vault:
+            _need_vault(query, "this --where")
         rows = query.rows(Filter(**conditions), last)
         if as_json:
             _print_json(rows)
@@ -48,8 +54,17 @@ def command(
             lines = listing.trees(rows) if tree else listing.table(rows, len(query.journals) > 1)
             if not sum(click.echo(line) is None for line in lines):  # type: ignore[func-returns-value]
                 _warn("no record matches")
+        if where is not None and where.failure and not where.matched:
+            _warn(f"--where could not be evaluated for some records: {where.failure}")
         if query.unreadable:
             _warn(f"{query.unreadable} line(s) are not records. Run `otel-witness verify`")
+
+
+def _need_vault(query: Query, option: str) -> None:
+    if closed := query.without_vault:
+        if closed == query.journals:
+            raise UsageError(f"{option} needs the vault, and no key of this home opens it")
+        _warn(f"{option} cannot search {', '.join(closed)}: no key of this home opens the vault")
 
 
 def _warn(message: str) -> None:

@@ -42,7 +42,7 @@ class History:
     def meet(self, agent: Agent | None) -> None:
         while agent is not None and agent.history is None:
             agent.history = self
-            self.agents += not agent.workflow
+            self.agents += 1
             agent = agent.scope
 
 

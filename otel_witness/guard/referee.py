@@ -143,12 +143,10 @@ def _variables(
         found["agent"] = tame_text(call.agent or "")
     if "user" in names:
         found["user"] = "" if call.user_id is None else tame_text(str(call.user_id))
-    if "counterparty" in names:
-        found["counterparty"] = tame_text(call.counterparty or "")
     if "depth" in names:
         found["depth"], scope = 0, call.scope
         while scope is not None:
-            found["depth"] += not scope.workflow
+            found["depth"] += 1
             scope = scope.scope
     return found
 

@@ -20,7 +20,7 @@ STARTER = Path(__file__).with_name("starter.toml")
 MAX_FILE_BYTES = 4 << 20
 
 _BEFORE = {
-    **dict.fromkeys(("tool", "agent", "user", "counterparty", "previous"), "string"),
+    **dict.fromkeys(("tool", "agent", "user", "previous"), "string"),
     **dict.fromkeys(("depth", "agents"), "int"),
     "arguments": "dyn",
     "arguments_text": "string",

@@ -1,0 +1,94 @@
+"""`otel-witness rules`."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from otel_witness.audit.query import Query
+from otel_witness.cli.common import clock, home_option, json_option, plain, print_json
+from otel_witness.errors import UsageError
+from otel_witness.guard.replay import Replay, Replayed
+from otel_witness.guard.rules import STARTER, load_rules
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.group("rules")
+@home_option
+def command() -> None:
+    """Write, check and try guard rules. `run --rules FILE` enforces them."""
+
+
+@command.command()
+@home_option
+def starter() -> None:
+    """Print rules to start from."""
+    click.echo(STARTER.read_text(encoding="utf-8"), nl=False)
+
+
+@command.command()
+@click.argument("file", type=_FILE)
+@json_option
+@home_option
+def check(file: Path, as_json: bool) -> None:
+    """Check FILE, and print the digest that evaluations will name it by."""
+    rules = load_rules(file)
+    if as_json:
+        names = [rule.name for rule in rules.rules]
+        print_json({"policy": rules.digest, "rules": names})
+    else:
+        click.echo(f"{len(rules.rules)} rule(s), policy {rules.digest}")
+
+
+@command.command()
+@click.argument("file", type=_FILE)
+@click.argument("path", required=False)
+@click.option("--fail-on-block", is_flag=True, help="Exit with 1 if any call would be blocked.")
+@json_option
+@home_option
+def test(file: Path, path: str | None, fail_on_block: bool, as_json: bool) -> None:
+    """Show what FILE would have stopped among the calls at PATH, or else the home's.
+
+    With --json, each such call is one line. Nothing is written.
+    """
+    replay, verdicts, unknown = Replay(load_rules(file)), Counter[str](), 0
+    with Query(path) as query:
+        if query.without_vault == query.journals:
+            raise UsageError(
+                "rules read arguments from the vault, and no key of this home opens it"
+            )
+        for found in replay.play(query.rows()):
+            verdicts[found.verdict] += 1
+            unknown += not found.arguments_known
+            if found.verdict != "allow":
+                print_json(_as_data(found)) if as_json else click.echo(_as_line(found))
+        unreadable = query.unreadable
+    summary = (
+        f"{verdicts.total():,} call(s): {verdicts['block']:,} blocked, {verdicts['ask']:,} sent "
+        f"for approval, {verdicts['annotate']:,} annotated, {verdicts['allow']:,} allowed"
+    )
+    if unknown:
+        summary += f"\nThe arguments of {unknown:,} were not recorded, are erased or are locked."
+    if unreadable:
+        summary += f"\n{unreadable:,} line(s) are not records. Run `otel-witness verify`."
+    click.echo(summary, err=as_json)
+    sys.exit(1 if fail_on_block and verdicts["block"] else 0)
+
+
+def _as_data(found: Replayed) -> dict[str, Any]:
+    row, record = found.decision, found.decision.record
+    data = {"journal": row.journal, "seq": record.seq, "time_us": row.time_us}
+    call = {"agent": record.agent, "tool": record.tool}
+    return data | call | {"verdict": found.verdict, "results": found.findings}
+
+
+def _as_line(found: Replayed) -> str:
+    row, record = found.decision, found.decision.record
+    tool = "/".join(filter(None, (record.agent, record.tool)))
+    why = "; ".join(map(str, found.findings))
+    return plain(
+        f"{found.verdict:<8}  {clock(row.time_us)}  {row.journal}#{record.seq}  {tool}  {why}"
+    )
