@@ -18,7 +18,7 @@ class Framework(NamedTuple):
 
 FRAMEWORKS = (
     Framework("openai-agents", "openai-agents", "agents", ">=0.30,<1"),
-    Framework("langchain", "langchain-core", "langchain_core.tools", ">=1.9,<2"),
+    Framework("langchain", "langchain-core", "langchain_core.tools.base", ">=1.9,<2"),
     Framework("langgraph", "langgraph", "langgraph.pregel", ">=1.3,<2"),
     Framework("pydantic-ai", "pydantic-ai-slim", "pydantic_ai", ">=2.85,<3"),
     Framework("autogen", "autogen-agentchat", "autogen_agentchat.agents", ">=0.7,<1"),
@@ -27,8 +27,8 @@ FRAMEWORKS = (
     Framework("agent-framework", "agent-framework-core", "agent_framework", ">=1.26,<2"),
     Framework("strands", "strands-agents", "strands", ">=1.72,<2"),
     Framework("agno", "agno", "agno.tools.function", ">=3.1,<4"),
-    Framework("crewai", "crewai", "crewai", ">=1.15,<2"),
-    Framework("claude-agent-sdk", "claude-agent-sdk", "claude_agent_sdk", ">=0.2,<1"),
+    Framework("crewai", "crewai", "crewai", ">=1.15.44,<2"),
+    Framework("claude-agent-sdk", "claude-agent-sdk", "claude_agent_sdk", ">=0.2.205,<1"),
     Framework("mcp", "mcp", "mcp", ">=1.30,<3"),
     Framework("bedrock", "botocore", "botocore.client", ">=1.40,<2"),
 )

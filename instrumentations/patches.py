@@ -36,6 +36,29 @@ class Patches:
 
         self.on_undo(restore)
 
+    def wrap_subclasses(self, base: Any, name: str, wrapper: Wrapper) -> None:
+        """Wrap a method in `base` and in each class that overrides it, now or later."""
+        getattr(base, name)
+
+        def cover(kind: type) -> None:
+            owner = next(one for one in kind.__mro__ if name in vars(one))
+            overrides = owner is kind or not issubclass(owner, base)  # the latter is a mixin
+            if overrides and not getattr(vars(owner)[name], "__isabstractmethod__", False):
+                self.wrap(kind, name, wrapper)
+
+        family = [base]
+        for kind in family:
+            cover(kind)
+            family += [child for child in kind.__subclasses__() if child not in family]
+        own = vars(base).get("__init_subclass__")
+
+        def init_subclass(kind: Any, /, **options: Any) -> None:
+            (own.__get__(None, kind) if own else super(base, kind).__init_subclass__)(**options)
+            if self.active:
+                cover(kind)
+
+        base.__init_subclass__ = classmethod(init_subclass)
+
     def when_imported(self, module: str, install: Callable[[Any], object]) -> None:
         """Patch an optional part of a framework once the program imports it."""
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from otel_witness.audit.verifier import verify as verify
     from otel_witness.errors import GuardrailViolation as GuardrailViolation
     from otel_witness.errors import WitnessError as WitnessError
+    from otel_witness.guard.approval import Approval as Approval
+    from otel_witness.guard.openai_judge import OpenAIJudge as OpenAIJudge
     from otel_witness.instrumentations.switch import instrument as instrument
     from otel_witness.instrumentations.switch import uninstrument as uninstrument
     from otel_witness.live.guard_tool import guard_tool as guard_tool
@@ -25,7 +27,9 @@ if TYPE_CHECKING:
     from otel_witness.upkeep.forget import forget as forget
 
 _MODULES = {
+    "Approval": "guard.approval",
     "GuardrailViolation": "errors",
+    "OpenAIJudge": "guard.openai_judge",
     "WitnessError": "errors",
     "WitnessSpanExporter": "spans.exporter",
     "WitnessSpanProcessor": "spans.processor",

@@ -32,14 +32,17 @@ def command(path: str | None, as_json: bool) -> None:
         done = f"{result.get('sealed')} record(s) newly signed, {result.get('signed')} in all"
         outcome = f"not sealed, because {result['problem']}" if "problem" in result else done
         click.echo(plain(f"{result['journal']}: {outcome}"))
-    sys.exit(any(result.get("reason", "rotated") != "rotated" for result in results))
+    sys.exit(any("problem" in result for result in results))
 
 
 def _seal(place: Place, signers: list[Signer]) -> dict[str, Any]:
     try:
-        journal = open_own(place, signers)
+        journal = open_own(place, signers, past_rotation=True)
         before = journal.signed_when_opened
-        debts.settle(journal)
+        with journal.locked() as head:
+            rotated = head.rotated
+        if not rotated:
+            debts.settle(journal)
         journal.close()
     except JournalUnusable as error:
         return {"journal": place.name, "problem": str(error), "reason": error.reason}

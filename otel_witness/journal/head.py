@@ -42,14 +42,13 @@ def _open(path: os.PathLike[str], flags: int = 0) -> FileIO:
     return FileIO(os.open(path, os.O_RDWR | flags, 0o600), "r+")
 
 
-def _refuse_if_rotated(line: bytes) -> None:
-    if b'"event":"rotation"' in line:
-        raise JournalUnusable("its key was rotated", "rotated")
-
-
 class Head:
-    def __init__(self, place: Place, signer: Signer) -> None:
-        """Start from the checkpoint, and follow the journal to its end."""
+    def __init__(self, place: Place, signer: Signer, *, past_rotation: bool = False) -> None:
+        """Start from the checkpoint, and follow the journal to its end.
+
+        A journal that ends in a rotation opens only `past_rotation`, so that it can be sealed.
+        """
+        self._past_rotation = past_rotation
         self.place = place
         self._opened: tuple[FileIO, ...] = ()
         self._folder = f"{place.public}/{RECORDS}/"
@@ -73,7 +72,7 @@ class Head:
         if not lines or self._root() != checkpoint.root:
             raise EvidenceError("the records do not have the checkpoint's root")
         self.prev = self._leaves[-1].hex()
-        _refuse_if_rotated(lines[-1])
+        self._note_rotation(lines[-1])
 
         self._enter(*segments.locate(self.size))
         try:
@@ -82,6 +81,11 @@ class Head:
         except BaseException:
             self.close()
             raise
+
+    def _note_rotation(self, last_line: bytes) -> None:
+        self.rotated = b'"event":"rotation"' in last_line
+        if self.rotated and not self._past_rotation:
+            raise JournalUnusable("its key was rotated", "rotated")
 
     def _enter(self, first: int, offset: int) -> None:
         with ExitStack() as undo:
@@ -140,9 +144,9 @@ class Head:
             # One entry vouches for the whole chain. The newest is the one that is never erased.
             if vault.decrypt(self._cipher, self._leaves[-1], unproven[1]) is None:
                 raise EvidenceError(f"record {self.size - 1} was not written by a key holder")
-            _refuse_if_rotated(unproven[0])
+            self._note_rotation(unproven[0])
             self.fold()
-        if torn:
+        if torn and not self.rotated:
             self._repair(torn)
         return True
 

@@ -21,7 +21,7 @@ def places_at(path: StrPath | None, home: Path) -> list[Place]:
     return found
 
 
-def open_own(place: Place, signers: Iterable[Signer]) -> Journal:
+def open_own(place: Place, signers: Iterable[Signer], *, past_rotation: bool = False) -> Journal:
     """Raises JournalUnusable, with the reason `foreign` if none of `signers` wrote it."""
     try:
         signed = SignedCheckpoint.read(place.public / CHECKPOINT)
@@ -29,5 +29,5 @@ def open_own(place: Place, signers: Iterable[Signer]) -> Journal:
         raise JournalUnusable(f"its checkpoint cannot be read: {error}") from None
     for signer in signers:
         if signed.claims(signer.public_key):
-            return Journal(place, signer)
+            return Journal(place, signer, past_rotation=past_rotation)
     raise JournalUnusable("it is signed by a key that is not at hand", "foreign")

@@ -43,8 +43,9 @@ def new_salt() -> bytes:
 class Journal:
     """Any method may raise OSError or StorageError (try again) or JournalUnusable (move on)."""
 
-    def __init__(self, place: Place, signer: Signer) -> None:
+    def __init__(self, place: Place, signer: Signer, *, past_rotation: bool = False) -> None:
         self.place = place
+        self._past_rotation = past_rotation
         self.signer = signer
         self.on_seal: Callable[[Place], object] | None = None
         self._lock = files.FileLock(place.vault / "lock", self._progress)
@@ -154,7 +155,7 @@ class Journal:
         if self._head is not None and self._head.catch_up():
             return self._head
         self._drop_head()
-        self._head = head = Head(self.place, self.signer)
+        self._head = head = Head(self.place, self.signer, past_rotation=self._past_rotation)
         if head.size < self._known:
             raise EvidenceError(f"it had {self._known} records, and now has {head.size}")
         _open[self] = None

@@ -60,6 +60,7 @@ def _use(chosen: "WitnessSpanProcessor") -> None:
 
     global _automatic
     previous, _automatic = _automatic, chosen
+    chosen.automatic = True
     stand_in = _stand_in_provider()
     joined = list(previous.providers) if previous is not None else []
     for provider in stand_in, sdk.global_provider(), *joined:

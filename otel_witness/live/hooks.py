@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable
 from contextvars import Token
 from os import urandom
-from random import SystemRandom
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -258,6 +257,8 @@ class ToolCall(Hook):
         view = self._find_place()
         known = processor.tracker.pairing.same_call(call)
         if known is not None:
+            if call.input is not UNSET and (not known.hooked or len(known.described_by) == 1):
+                known.input = call.input  # a guard judges what the body gets, not an earlier copy
             self.activity, self._owns = known, len(known.described_by) == 1
             known.stoppable = known.stoppable or call.stoppable
             return
@@ -270,8 +271,14 @@ class ToolCall(Hook):
         self._owns = True
         processor.recorder.start_call(call)
 
+    def hand_off(self, target: str) -> Handoff | None:
+        """Record that this call, which has not ended, passes control and its arguments on."""
+        call = self.activity
+        call.counterparty = target
+        return safely(self._processor.recorder.send_handoff, call, target, call.input)
+
     def skip(self, outcome: Outcome, error: Any = None) -> None:
-        """Record a call whose body the framework will not run now, so there is nothing to refuse."""
+        """Record a call that the framework will not run now, so that there is nothing to refuse."""
         self.activity.stoppable = False
         self.start().fail(error, outcome)
         self.end()
@@ -389,7 +396,6 @@ class AgentRun(Hook):
                 self._emit(provider)
             elif agent.trace_id is None:
                 return  # the span that is about to start will bring the trace, and begin the record
-        agent.trace_id = agent.trace_id or f"{SystemRandom().getrandbits(128):032x}"
         processor.recorder.start_agent(agent)
 
     def _begun(self) -> Agent:

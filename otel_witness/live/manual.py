@@ -71,11 +71,7 @@ def recorded(function: Function, make_call: CallMaker) -> Function:
                 yield item
 
     wrapper: Callable[..., Any] = plain
-    body = (
-        function
-        if inspect.isroutine(function) or isinstance(function, functools.partial)
-        else type(function).__call__
-    )
+    body = body_of(function)
     if inspect.iscoroutinefunction(body):
         wrapper = coroutine
     elif inspect.isgeneratorfunction(body):
@@ -83,6 +79,12 @@ def recorded(function: Function, make_call: CallMaker) -> Function:
     elif inspect.isasyncgenfunction(body):
         wrapper = async_generator
     return cast(Function, functools.wraps(function)(wrapper))
+
+
+def body_of(function: Any) -> Any:
+    """What decides whether a callable is a coroutine or a generator."""
+    plain = inspect.isroutine(function) or isinstance(function, functools.partial)
+    return function if plain else type(function).__call__
 
 
 def _keeper(call: ToolCall) -> Callable[[Any], None]:

@@ -35,10 +35,17 @@ class _Inside:
 
 
 def stream(
-    hook: Hook, begin: Callable[[], Generator[Any, Any, Any]], see: Watcher | None = None
+    hook: Hook,
+    begin: Callable[[], Generator[Any, Any, Any]],
+    see: Watcher | None = None,
+    *,
+    start: bool = False,
 ) -> Generator[Any, Any, Any]:
-    """Pass on the items of `begin()`, showing each to `see`. The started `hook` ends as they do."""
-    inside = _Inside(hook)
+    """Pass on the items of `begin()`, showing each to `see`. `hook` ends as they do.
+
+    With `start`, the hook starts when the first item is asked for, which may be never.
+    """
+    inside = _Inside(hook.start() if start else hook)
     try:
         with inside:
             items = begin()
@@ -67,9 +74,13 @@ def stream(
 
 
 async def stream_async(
-    hook: Hook, begin: Callable[[], AsyncGenerator[Any, Any]], see: Watcher | None = None
+    hook: Hook,
+    begin: Callable[[], AsyncGenerator[Any, Any]],
+    see: Watcher | None = None,
+    *,
+    start: bool = False,
 ) -> AsyncGenerator[Any, Any]:
-    inside = _Inside(hook)
+    inside = _Inside(hook.start() if start else hook)
     try:
         with inside:
             items = begin()

@@ -136,6 +136,8 @@ class Call(Activity, eq=False, kw_only=True):
     mcp: bool = False
     """Seen on an MCP connection, where a tool lacks the prefix that its host gives it."""
 
+    bare_name: str | None = None
+    """Its name on the MCP connection, once a description from there has been merged in."""
     stoppable: bool = False
     """A hook will ask the gate before the body runs, and can obey it."""
 
@@ -174,8 +176,9 @@ CURRENT: ContextVar[Activity | None] = ContextVar("otel_witness_activity", defau
 
 _CANCELLATIONS = frozenset({"CancelledError", "GeneratorExit", "KeyboardInterrupt", "SystemExit"})
 _PAUSES = (
-    *("GraphInterrupt", "NodeInterrupt"),  # LangGraph
+    *("GraphInterrupt", "NodeInterrupt", "GraphDrained"),  # LangGraph
     *("ApprovalRequired", "CallDeferred"),  # pydantic-ai
+    "WaitingForEvent",  # LlamaIndex
     "NodeInterruptedError",  # ADK
     "InterruptException",  # Strands
     "UserInputRequiredException",  # Agent Framework
@@ -185,6 +188,7 @@ _CONTROL_FLOW: dict[str, Outcome] = {
     **dict.fromkeys(_PAUSES, "deferred"),
     "Cancelled": "cancelled",  # Trio
     "RunCancelledException": "cancelled",  # Agno
+    "WorkflowCancelledByUser": "cancelled",  # LlamaIndex
     "GuardrailViolation": "denied",
     "ParentCommand": "ok",
 }

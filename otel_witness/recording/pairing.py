@@ -42,6 +42,8 @@ class Pairing:
             self._recent.append(call)
         else:
             known.described_by += call.described_by
+            if call.mcp:
+                known.bare_name = call.name
             if known.input is UNSET:
                 known.input = call.input
         return known
@@ -100,7 +102,7 @@ def _encloses(outer: Call, inner: Activity) -> bool:
 
 
 def _same_tool(outer: Call, inner: Call) -> bool:
-    if outer.name == inner.name:
+    if outer.name == inner.name or (inner.name and inner.name == outer.bare_name):
         return True
     if not (inner.mcp and outer.name and inner.name and outer.name.endswith(inner.name)):
         return False

@@ -49,11 +49,14 @@ class Recorder:
     def start_agent(self, agent: Agent) -> None:
         agent.name = clear_text(agent.name)
         payload = self._place(agent)
+        agent.trace_id = (
+            agent.trace_id or new_salt().hex()
+        )  # a run that has no span still needs one
         outlet = agent.outlet = self.destinations.choose(agent.service, _named(agent))
         parent = agent.parent
         if isinstance(parent, Call):
             parent.delegate = agent
-            if parent.delegates and not parent.ended:
+            if parent.delegates and parent.agent and not parent.ended:
                 parent.counterparty = agent.name
                 agent.handoff = self.send_handoff(parent, agent.name, parent.input)
             elif parent.counterparty and not parent.ended and parent.counterparty == agent.name:
@@ -248,6 +251,8 @@ class Recorder:
                 activity.scope = parent
             else:
                 activity.scope = parent.scope
+            if activity.trace_id is None:
+                activity.trace_id = parent.trace_id
             if activity.user_id is None:
                 activity.user_id = parent.user_id
             if activity.conversation_id is None:

@@ -38,6 +38,8 @@ class WitnessSpanProcessor(SpanProcessor):
         self.tracker = Tracker(self.recorder)
         self.providers: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
         self.default_provider: TracerProvider | None = None
+        self.automatic = False
+        """Set up by `instrument` or `run`, rather than added to a provider by hand."""
         self._faults = 0
         sdk.watch_additions(_join)
         _processors.add(self)
@@ -156,6 +158,11 @@ def _join(added: SpanProcessor, provider: TracerProvider) -> None:
         return
     if sdk.is_disabled(provider):
         _log.warning("otel-witness will see no spans, because OTEL_SDK_DISABLED is true")
+    if added.settings.rules and not added.automatic and not added.providers:
+        _log.warning(
+            "otel-witness rules stop only calls made through instrument(), step, tool_call or "
+            "guard_tool. Calls seen only as spans are evaluated, and marked as not enforced."
+        )
     ours = {p: None for p in sdk.processors_of(provider) if isinstance(p, WitnessSpanProcessor)}
     # Two processors for one home would record everything twice. The newer one stays.
     twins = [p for p in ours if p is not added and p.settings.home == added.settings.home]

@@ -139,6 +139,8 @@ class Tracker:
             self._ended[key] = activity
         if span.role == INSIDE or span.role == AWAITS_HOOK:
             self._identify_late(span)
+        elif span.role == HOOKED and span.activity is not None:
+            self._read_hooked_turn(span.activity, span)
         activity = span.activity
         if activity is None or activity.ended:
             return
@@ -153,6 +155,13 @@ class Tracker:
                 self.recorder.end_agent(activity)
         elif span.role == REPEATS and not activity.hooked:
             _add_description(activity, span)
+
+    def _read_hooked_turn(self, within: Activity, span: Span) -> None:
+        """A claimed scope's model spans still serve an agent whose hooks do not see the model."""
+        agent = within if isinstance(within, Agent) else within.scope
+        wanted = agent is not None and not agent.reports_turns
+        if wanted and (turn := dialects.read_inside(Activity(), span)) is not None:
+            self.recorder.model_turn(within, turn)
 
     def _identify_late(self, span: Span) -> None:
         """What a span that was not recorded at its start turns out to be."""

@@ -74,9 +74,10 @@ def prove_consistency(node: NodeReader, old_size: int, new_size: int) -> list[by
     return _hashes(node, start + siblings)
 
 
-def check_consistency(
-    old_size: int, old_root: bytes, new_size: int, new_root: bytes, proof: Sequence[bytes]
-) -> None:
+def consistency_roots(
+    old_size: int, old_root: bytes, new_size: int, proof: Sequence[bytes]
+) -> tuple[bytes, bytes]:
+    """The old and new roots that a proof leads to. `old_root` serves only where it is left out."""
     if not 0 < old_size <= new_size:
         raise EvidenceError(f"no proof leads from size {old_size} to size {new_size}")
     start, siblings = _consistency_path(old_size, new_size)
@@ -87,5 +88,11 @@ def check_consistency(
             new = node_hash(new, sibling)
         else:
             old, new = node_hash(sibling, old), node_hash(sibling, new)
-    if (old, new) != (old_root, new_root):
+    return old, new
+
+
+def check_consistency(
+    old_size: int, old_root: bytes, new_size: int, new_root: bytes, proof: Sequence[bytes]
+) -> None:
+    if consistency_roots(old_size, old_root, new_size, proof) != (old_root, new_root):
         raise EvidenceError(f"the tree of {new_size} does not extend the tree of {old_size}")

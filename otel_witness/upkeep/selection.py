@@ -127,7 +127,7 @@ class Selection:
             self._mark(row)
             record = row.record
         if self._subject.before_us is not None and record.event in ("post_tool_use", *_CLOSING):
-            anchors.discard(above)  # type: ignore[arg-type]  # it has ended, so memory stays flat
+            anchors.discard(above)  # it has ended, so memory stays flat
 
     def _link(self, record: Record) -> int | None:
         """For a person, the whole run is linked. Otherwise only the two ends of a call or agent."""

@@ -16,11 +16,27 @@ def shown(*options):
 def test_answers_whether_an_agent_called_refund_for_whom_and_with_what():
     record_runs(2)
     heading, *rows = cli("show", "--agent", "triage", "--tool", "refund").stdout.splitlines()
-    assert heading.split()[3:] == "KIND EVENT TIER AGENT TOOL OUTCOME SIGNED USER DETAIL".split()
-    assert (
-        rows[2].split()[3:]
-        == 'decision pre_tool_use minimal triage refund yes u-1 {"amount":500}'.split()
-    )
+    assert heading.split()[3:] == [
+        "KIND",
+        "EVENT",
+        "TIER",
+        "AGENT",
+        "TOOL",
+        "OUTCOME",
+        "SIGNED",
+        "USER",
+        "DETAIL",
+    ]
+    assert rows[2].split()[3:] == [
+        "decision",
+        "pre_tool_use",
+        "minimal",
+        "triage",
+        "refund",
+        "yes",
+        "u-1",
+        '{"amount":500}',
+    ]
     assert rows[3].endswith("ValueError: over the limit")
     assert "no record matches" in cli("show", "--tool", "refun").stderr
 
