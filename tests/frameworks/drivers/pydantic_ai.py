@@ -2,20 +2,32 @@
 
 import json
 
-from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ModelRetry, Tool
+from pydantic_ai import (
+    Agent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    FunctionToolset,
+    ModelRetry,
+    RunContext,
+    RunUsage,
+    Tool,
+)
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelResponse, TextPart, ThinkingPart, ToolCallPart
 from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, FunctionModel
 from pydantic_ai.models.instrumented import InstrumentationSettings
+from pydantic_ai.tool_manager import ToolManager
 
 FACTS = {
     "title": "pydantic-ai",
-    "hook": "wraps `Agent.iter` and the tool manager",
+    "hook": "wraps the run and the tool manager",
     "handoff": {"tool": "ask_billing", "arguments": {"request": "secret-request"}},
-    "approval": ["ok"],
+    "approval": ["deferred", "ok"],
     "instrumentations": {"official": [], "openinference": []},
     "spans_only": True,
+    "peer": True,
     "variables": {"PYDANTIC_AI_NO_BANNER": "1"},
+    "limits": "Provider-run tools are seen afterwards",
 }
 
 
@@ -94,3 +106,23 @@ async def run_approval(scene):
         deferred_tool_results=DeferredToolResults(approvals=approvals),
     )
     return resumed.output
+
+
+def benchmark(tool, peer):
+    async def body(account: str) -> str:
+        return tool(account=account)
+
+    toolset = FunctionToolset([Tool(body, name=tool.__name__)])
+    if peer is not None:
+        from witness_log.integrations.pydantic_ai import WitnessLogToolset
+
+        toolset = WitnessLogToolset(toolset, peer)
+    context = RunContext(deps=None, model=model(None, "triage"), usage=RunUsage())
+    asked, managers = ToolCallPart(tool.__name__, {"account": "A-1"}, "call_1"), []
+
+    async def call():
+        if not managers:
+            managers.append(await ToolManager(toolset).for_run_step(context))
+        await managers[0].handle_call(asked)
+
+    return call

@@ -1,0 +1,224 @@
+"""pydantic-ai. Its capabilities are set per agent, so the run and the tool manager are wrapped."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from msgspec import UNSET
+from opentelemetry.trace import NoOpTracer
+from pydantic_ai import DeferredToolRequests, ToolApproved, ToolDenied, _agent_graph, _output
+from pydantic_ai.agent import _PreparedAgentRun
+from pydantic_ai.exceptions import ModelRetry, RunCancelled, ToolFailed, ToolRetriesExceeded
+from pydantic_ai.messages import (
+    ModelResponse,
+    NativeToolCallPart,
+    NativeToolReturnPart,
+    TextPart,
+    ThinkingPart,
+)
+from pydantic_ai.tool_manager import ToolManager
+
+from otel_witness.errors import GuardrailViolation
+from otel_witness.instrumentations.patches import Patches
+from otel_witness.live.hooks import AgentRun, ToolCall, safely
+from otel_witness.live.source import Source
+from otel_witness.recording.events import Request
+from otel_witness.spans.dialects.base import structured
+
+# Not a native scope: a call that a capability skips has a span that looks like success.
+SOURCE = Source("pydantic-ai", foreign_scopes=("pydantic-ai",))
+_UNTRACED = Source("pydantic-ai")
+_TRACED = Source("pydantic-ai", has_spans=lambda: True)
+"""For a run with the framework's own spans on, which is chosen agent by agent."""
+
+_runs: dict[int, "_Run"] = {}
+"""By the identity of their message queue. One task may step several runs in turn."""
+
+
+def install(patches: Patches) -> None:
+    for name in "state", "graph_deps", "user_prompt_node", "agent_name":
+        _PreparedAgentRun.__dataclass_fields__[name]
+    patches.wrap(_PreparedAgentRun, "open", _open)
+    patches.wrap(_agent_graph, "process_tool_calls", _process_calls)
+    patches.wrap(ToolManager, "_raw_execute", _execute)
+    patches.wrap(_output, "execute_output_function", _execute_output_function)
+
+
+class _Run:
+    def __init__(self, prepared: Any) -> None:
+        state, prompt = prepared.state, prepared.user_prompt_node.user_prompt
+        self.source = _UNTRACED if prepared.graph_deps.instrumentation_settings is None else _TRACED
+        self.state, self.key = state, id(state.pending_messages)
+        self.settled: set[str] = set()
+        """Calls that were deferred by their body, or that the provider ran."""
+        self.hook = AgentRun(
+            self.source,
+            prepared.agent_name,
+            UNSET if prompt is None else prompt,
+            user_id=state.user_id,
+            conversation_id=state.conversation_id,
+        )
+
+    def call(self, part: Any, **details: Any) -> ToolCall:
+        name, arguments = part.tool_name, structured(part.args) or {}
+        return ToolCall(
+            self.source, name, arguments, call_id=part.tool_call_id, parent=self.hook, **details
+        )
+
+    def last_response(self) -> Any:
+        history = reversed(self.state.message_history)
+        return next((message for message in history if type(message) is ModelResponse), None)
+
+    def note_turn(self, manager: Any, parts: list[Any], answers: dict[str, Any] | None) -> None:
+        """`answers` is what the application says, on resuming, of the calls that were deferred."""
+        response = self.last_response()
+        self.note_hosted_calls([response])
+        reasoning, requests = _reasoning(response), []
+        for part in parts:
+            answer = ToolApproved() if answers is None else answers.get(part.tool_call_id)
+            if isinstance(answer, ToolDenied):
+                self.call(part, reasoning=reasoning).skip("denied", answer.message)
+            elif isinstance(answer, ToolApproved):
+                tool = manager.get_tool_def(part.tool_name)
+                if tool is None or tool.kind != "output":
+                    arguments = structured(part.args)
+                    requests.append(
+                        Request(part.tool_name, part.tool_call_id, arguments, reasoning)
+                    )
+        self.hook.model_asked(requests)
+
+    def note_hosted_calls(self, messages: Iterable[Any]) -> None:
+        """The model's provider has already run these, such as a web search."""
+        for message in messages:
+            if type(message) is not ModelResponse or message.run_id != self.state.run_id:
+                continue
+            for part in message.parts:
+                if isinstance(part, NativeToolCallPart) and part.tool_call_id not in self.settled:
+                    self.settled.add(part.tool_call_id)
+                    call = self.call(part, late=True, reasoning=_reasoning(message)).start()
+                    _end_hosted(call, part.tool_call_id, message.parts)
+
+    def note_ending(self, agent_run: Any) -> None:
+        if agent_run.result is None:  # the application stopped stepping it
+            self.hook.fail(outcome="cancelled")
+            return
+        output = self.hook.result = agent_run.result.output
+        if isinstance(output, DeferredToolRequests):
+            self.hook.fail(outcome="deferred")
+            for part in *output.approvals, *output.calls:
+                if part.tool_call_id not in self.settled:
+                    self.call(part).skip("deferred")
+
+
+def _end_hosted(call: ToolCall, call_id: str, parts: Iterable[Any]) -> None:
+    returns = (part for part in parts if isinstance(part, NativeToolReturnPart))
+    returned = next((part for part in returns if part.tool_call_id == call_id), None)
+    if returned is None:
+        call.fail(outcome="unknown")
+    elif returned.outcome == "success":
+        call.result = returned.content
+    else:
+        call.fail(returned.content)
+    call.end()
+
+
+def _reasoning(response: Any) -> str | None:
+    """The model's thinking if it shows any, or else what it said beside its calls."""
+    for kind in ThinkingPart, TextPart:
+        parts = response.parts if response is not None else ()
+        if texts := [part.content for part in parts if isinstance(part, kind) and part.content]:
+            return "\n".join(texts)
+    return None
+
+
+@asynccontextmanager
+async def _open(wrapped: Any, prepared: Any, args: Any, kwargs: Any) -> AsyncIterator[Any]:
+    run = safely(_Run, prepared)
+    if run is None:
+        async with wrapped(*args, **kwargs) as agent_run:
+            yield agent_run
+        return
+    _runs[run.key] = run
+    hook = run.hook.start()
+    hook.activate()
+    try:
+        async with wrapped(*args, **kwargs) as agent_run:
+            yield agent_run
+        safely(run.note_ending, agent_run)
+    except BaseException as error:
+        hook.fail(error, "cancelled" if isinstance(error, RunCancelled) else None)
+        raise
+    finally:
+        del _runs[run.key]
+        safely(run.note_hosted_calls, run.state.message_history)
+        hook.deactivate()
+        hook.end()
+
+
+def _process_calls(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def note() -> None:
+        manager = args[0] if args else kwargs["tool_manager"]
+        if run := _runs.get(id(kwargs["ctx"].state.pending_messages)):
+            run.note_turn(manager, kwargs["tool_calls"], kwargs["tool_call_results"])
+
+    safely(note)
+    return wrapped(*args, **kwargs)
+
+
+def _call_in(ctx: Any, tool: str, arguments: Any) -> ToolCall:
+    """Any tool may run another agent, which is how this framework hands work on."""
+    source = _UNTRACED if type(ctx.tracer) is NoOpTracer else _TRACED
+    run = _runs.get(id(ctx.pending_messages))  # a realtime session has none
+    return ToolCall(
+        source,
+        tool,
+        arguments,
+        call_id=ctx.tool_call_id,
+        agent=ctx.agent and ctx.agent.name,
+        user_id=ctx.user_id,
+        conversation_id=ctx.conversation_id,
+        parent=run.hook if run else None,
+        delegates=True,
+    )
+
+
+async def _execute(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """This runs inside the tool's span, after validation and the application's own hooks."""
+    validated = args[0]
+    ctx = validated.ctx
+    call = _call_in(ctx, validated.call.tool_name, validated.validated_args).start()
+    try:
+        await call.admit_async()
+        call.activate()
+        result = call.result = await wrapped(*args, **kwargs)
+    except BaseException as error:
+        call.fail(error.__cause__ or error if isinstance(error, ToolRetriesExceeded) else error)
+        if isinstance(error, GuardrailViolation):
+            raise ToolFailed(error.refusal) from None
+        if call.activity.outcome == "deferred" and (run := _runs.get(id(ctx.pending_messages))):
+            run.settled.add(ctx.tool_call_id)
+        raise
+    finally:
+        call.deactivate()
+        call.end()
+    return result
+
+
+def _execute_output_function(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """The hook goes inside, where a ModelRetry is turned into what each output mode needs."""
+    return wrapped(SimpleNamespace(call=partial(_call_output_function, args[0])), **kwargs)
+
+
+async def _call_output_function(schema: Any, arguments: dict[str, Any], ctx: Any) -> Any:
+    name = ctx.tool_name or getattr(schema.function, "__name__", "output_function")
+    call = _call_in(ctx, name, arguments)
+    if ctx.tool_name and (run := _runs.get(id(ctx.pending_messages))):
+        call.activity.reasoning = safely(_reasoning, run.last_response())
+    try:
+        async with call:
+            result = call.result = await schema.call(arguments, ctx)
+    except GuardrailViolation as refused:
+        raise ModelRetry(refused.refusal) from None
+    return result
