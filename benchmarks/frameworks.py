@@ -1,0 +1,165 @@
+"""What recording adds to a tool call, and to start-up, in each framework.
+
+Run it with the Python of the `frameworks` environment. Name drivers to measure only those.
+"""
+
+import asyncio
+import importlib
+import inspect
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.harness import QUICK, compare_processes, scratch, script, table
+from tests.frameworks.facts import driver_names, facts_of
+
+ROUNDS = 1 if QUICK else 15
+ROUND_SECONDS = 0.005 if QUICK else 0.05
+
+
+def get_balance(account: str) -> str:
+    """Look up the balance of an account."""
+    return "120.50"
+
+
+def _serve(name: str, side: str, folder: Path, pipe: Connection) -> None:
+    """Make calls in batches on request, and answer with the CPU seconds of each call."""
+    driver = importlib.import_module(facts_of(name).module)
+    peer = None
+    if side == "peer":
+        import witness_log
+
+        peer = witness_log.open(str(folder / "peer.jsonl"), store_payloads=True)
+    from otel_witness.instrumentations.switch import instrument  # `run` has loaded this already
+
+    os.environ["OTEL_WITNESS_HOME"] = str(folder / side)
+    began = time.process_time()
+    if side == "ours":
+        instrument()
+    made = driver.benchmark(get_balance, peer)
+    call, calls = made if isinstance(made, tuple) else (made, 1)
+    repeat = _repeater(call)
+    pipe.send(time.process_time() - began)
+    while count := pipe.recv():
+        began = time.process_time()
+        repeat(max(count // calls, 1))
+        pipe.send((time.process_time() - began) / (max(count // calls, 1) * calls))
+    if side == "ours":
+        _check_recorded()
+    pipe.send(None)
+    os._exit(0)
+
+
+def _repeater(call: Callable[[], Any]) -> Callable[[int], None]:
+    """Makes the first call, which shows whether it must be awaited."""
+
+    async def awaited(count: int) -> None:
+        for _ in range(count):
+            await call()
+
+    def plain(count: int) -> None:
+        for _ in range(count):
+            call()
+
+    if not inspect.iscoroutine(first := call()):
+        return _sealing(plain)
+    runner = asyncio.Runner()
+    runner.run(first)
+    return _sealing(lambda count: runner.run(awaited(count)))
+
+
+def _sealing(repeat: Callable[[int], None]) -> Callable[[int], None]:
+    """Each batch pays for syncing and signing its own records."""
+    module = sys.modules.get("otel_witness.spans.processor")
+
+    def run(count: int) -> None:
+        repeat(count)
+        if module is not None:
+            module.WitnessSpanProcessor.newest.force_flush()
+
+    return run
+
+
+def _check_recorded() -> None:
+    from otel_witness import read_records
+
+    if not any(read_records(tool="get_balance", outcome="ok", last=1)):
+        raise SystemExit("the driver's benchmark did not pass through the hook")
+
+
+def measure(name: str) -> list[float | None]:
+    """Each side has a process of its own, and they take turns."""
+    facts = facts_of(name)
+    if facts.forks:
+        importlib.import_module(facts.module)
+    context = multiprocessing.get_context("fork" if facts.forks else "spawn")
+    pipes, first = {}, {}
+    with scratch() as folder:
+        for side in ("plain", "ours", "peer")[: 2 + facts.peer]:
+            pipes[side], theirs = context.Pipe()
+            context.Process(target=_serve, args=(name, side, folder, theirs)).start()  # type: ignore[attr-defined]
+            theirs.close()
+            first[side] = pipes[side].recv()
+
+        def batch(side: str, count: int) -> Any:
+            pipes[side].send(count)
+            return pipes[side].recv()
+
+        count = max(int(ROUND_SECONDS / [batch(side, 20) for side in pipes][1]), 1)
+        rounds = [{side: batch(side, count) * 1e6 for side in pipes} for _ in range(ROUNDS)]
+        for side in pipes:
+            batch(side, 0)
+    added = {side: median(one[side] - one["plain"] for one in rounds) for side in pipes}
+    plain = median(one["plain"] for one in rounds)
+    return [plain, added["ours"], added.get("peer"), (first["ours"] - first["plain"]) * 1e3]
+
+
+def row(name: str, launch_ms: float) -> list[object]:
+    facts = facts_of(name)
+    python = Path(sys.prefix).with_name(facts.environment) / "bin" / "python"
+    command = [python, "-m", "benchmarks.frameworks", "--measure", name, *["--quick"] * QUICK]
+    output = subprocess.check_output(command, env=os.environ | facts.variables, text=True)
+    plain, ours, peer, first_ms = json.loads(output.splitlines()[-1])
+    ratio = ours / peer if peer and peer > 0 else None
+    return [facts.title, plain, ours, peer, ratio, launch_ms + first_ms]
+
+
+def launch_cost() -> float:
+    """Milliseconds that `otel-witness run` adds before a program's first line."""
+    empty = [sys.executable, "-c", "pass"]
+    with scratch() as home:
+        recorded = [script("otel-witness"), "run", "--home", home, "--", *empty]
+        runs = compare_processes({"plain": empty, "run": recorded}, rounds=9)
+    return (runs["run"].seconds - runs["plain"].seconds) * 1e3
+
+
+def main() -> None:
+    drivers = Path(__file__).parent.parent / "tests" / "frameworks" / "drivers"
+    able = [n for n in driver_names() if "def benchmark(" in (drivers / f"{n}.py").read_text()]
+    names = [name for name in sys.argv[1:] if name != "--quick"]
+    names = names or (["pydantic_ai"] if QUICK else able)
+    launch_ms = launch_cost()
+    print("### Frameworks\n")
+    headings = "Framework", "Call alone, µs", "We add, µs", "witness-log adds, µs", "Ratio"
+    table([*headings, "Start-up added, ms"], (row(name, launch_ms) for name in names))
+    print(
+        "CPU per tool call, through as little of each framework as passes the hook, with content "
+        "stored on both sides and our syncing and signing included. Start-up is the "
+        f"{launch_ms:.0f} ms that `otel-witness run` adds to an empty program, plus the CPU that "
+        "hooking the framework and opening a new journal add to the first call."
+    )
+
+
+if __name__ == "__main__":
+    if "--measure" in sys.argv:
+        print(json.dumps(measure(sys.argv[2])), flush=True)
+        os._exit(0)  # some frameworks take seconds to stop their threads
+    main()
