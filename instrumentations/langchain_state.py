@@ -1,0 +1,91 @@
+"""Reads LangChain's messages and configs, and LangGraph's states, without importing either."""
+
+from typing import Any
+
+from msgspec import UNSET
+
+from otel_witness.recording.events import Request
+
+_FROM_MODEL = ("ai", "assistant", "AIMessageChunk", "tool")
+
+
+def whose(config: Any) -> tuple[Any, Any]:
+    """The user and the conversation that a RunnableConfig names."""
+    given, metadata = config.get("configurable") or {}, config.get("metadata") or {}
+    return (
+        given.get("user_id", metadata.get("user_id")),
+        given.get("thread_id", given.get("session_id", metadata.get("thread_id"))),
+    )
+
+
+def requests_in(message: Any) -> list[Request]:
+    """The calls in an AIMessage. Their reasoning is the model's thinking, or else its text."""
+    calls = getattr(message, "tool_calls", None)
+    if not calls:
+        return []
+    reasoning = None
+    if message.content or message.additional_kwargs:
+        thoughts = (b.get("reasoning") for b in message.content_blocks if b["type"] == "reasoning")
+        reasoning = "\n".join(filter(None, thoughts)) or str(message.text) or None
+    return [Request(call["name"], call.get("id"), call["args"], reasoning) for call in calls]
+
+
+def members(state: Any) -> dict[str, Any]:
+    """A state or context may be a dict, a dataclass, a pydantic model, or only messages."""
+    if isinstance(state, dict):
+        return state
+    if _is_history(state):
+        return {"messages": state}
+    names = getattr(type(state), "__dataclass_fields__", None)
+    return {n: getattr(state, n) for n in names or getattr(type(state), "model_fields", ())}
+
+
+def last_messages(state: Any) -> list[Any]:
+    """The last message of each history in a state."""
+    return [_listed(value)[-1] for value in members(state).values() if _is_history(value)]
+
+
+def newest(state: Any) -> Any:
+    """A state or command with each history cut to its new part, lest every record repeat it."""
+    if state is None:
+        return UNSET
+    if type(state).__name__ == "Command":
+        goto = [getattr(one, "node", one) for one in _listed(state.goto)]
+        parts = {"goto": goto or UNSET, "update": newest(state.update)}
+        parts["resume"] = UNSET if state.resume is None else state.resume
+        return {name: part for name, part in parts.items() if part is not UNSET}
+    found = {
+        name: _new_part(value) if name == "messages" or _is_history(value) else value
+        for name, value in members(state).items()
+    }
+    return found["messages"] if found.keys() == {"messages"} else found or state
+
+
+def _new_part(history: Any) -> Any:
+    """What came after the model's last turn, or else the last message."""
+    contents: list[Any] = []
+    for role, content in map(_role_and_content, reversed(_listed(history))):
+        if role in _FROM_MODEL:
+            contents = contents or [content]
+            break
+        contents.append(content)
+    return contents[0] if len(contents) == 1 else contents[::-1]
+
+
+def _role_and_content(message: Any) -> tuple[Any, Any]:
+    if isinstance(message, dict):
+        return message.get("role", message.get("type")), message.get("content", message)
+    if isinstance(message, tuple | list) and len(message) == 2:
+        return message[0], message[1]
+    return getattr(message, "type", None), getattr(message, "content", message)
+
+
+def _is_history(value: Any) -> bool:
+    last = value[-1] if isinstance(value, list) and value else value
+    return hasattr(type(last), "content_blocks")
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, tuple) and not (len(value) == 2 and isinstance(value[0], str)):
+        return list(value)
+    return value if isinstance(value, list) else [value]
