@@ -181,6 +181,7 @@ class Journal:
         with self._sealing, ExitStack() as cleanup:
             with self.locked() as head:
                 if head.sealed >= (wanted or head.size):
+                    self._unsealed = min(self._unsealed, head.size - head.sealed)
                     return
                 if not head.is_attached():
                     message = "its files were removed or replaced while it was open"
@@ -226,7 +227,9 @@ class Journal:
     def _seal_in_background(self) -> None:
         self._scheduled = False
         try:
-            self.seal()
+            with self._sealing:
+                if self._head is not None or self._unsealed:  # else it was closed meanwhile
+                    self.seal()
         except JournalUnusable:
             return  # the next append raises it to someone who can move on
         except Exception as error:  # a signer may raise anything
@@ -239,14 +242,15 @@ class Journal:
 
     def close(self) -> None:
         """Seal, and give up the open files. The next append opens them again."""
-        try:
-            if self._head is not None and self._failure is None:
-                self.seal()
-        finally:
-            with self._mutex:
-                if not self._busy:
-                    self._drop_head()
-                    self._lock.close()
+        with self._sealing:
+            try:
+                if self._failure is None and (self._head is not None or self._unsealed):
+                    self.seal()
+            finally:
+                with self._mutex:
+                    if not self._busy:
+                        self._drop_head()
+                        self._lock.close()
 
 
 def _after_fork() -> None:

@@ -61,6 +61,11 @@ def model_asked(requests: list[Request], within: Activity | None = None) -> None
         safely(recorder.model_turn, within, ModelTurn(requests, hooked=True))
 
 
+def _is_left_over() -> bool:
+    """Some instrumentations leave the finished span of an earlier run as the current one."""
+    return getattr(trace.get_current_span(), "end_time", None) is not None
+
+
 class Hook:
     """What agent runs and tool calls share."""
 
@@ -189,6 +194,12 @@ class Hook:
         except Exception:
             self._processor.report_fault()
 
+    def finish(self, outcome: Outcome, error: Any = None) -> None:
+        """End with an outcome that the framework reports, where no exception stands for it."""
+        if outcome != "ok":
+            self.fail(error, outcome)
+        self.end()
+
     def _end(self) -> None:
         raise NotImplementedError
 
@@ -280,8 +291,7 @@ class ToolCall(Hook):
     def skip(self, outcome: Outcome, error: Any = None) -> None:
         """Record a call that the framework will not run now, so that there is nothing to refuse."""
         self.activity.stoppable = False
-        self.start().fail(error, outcome)
-        self.end()
+        self.start().finish(outcome, error)
 
     def announce(self) -> None:
         """Start, and leave the call for whichever hook or span of this task goes on to make it."""
@@ -394,13 +404,13 @@ class AgentRun(Hook):
         if agent.span_id is None and (provider := processor.provider) is not None:
             if not self._source.has_spans():
                 self._emit(provider)
-            elif agent.trace_id is None:
+            elif agent.trace_id is None or (agent.parent is None and _is_left_over()):
+                agent.trace_id = None
                 return  # the span that is about to start will bring the trace, and begin the record
         processor.recorder.start_agent(agent)
 
     def _begun(self) -> Agent:
-        if self.activity.outlet is None:
-            self._processor.recorder.start_agent(self.activity)
+        self._processor.recorder.begin(self.activity)
         return self.activity
 
     def _end(self) -> None:

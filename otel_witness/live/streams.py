@@ -48,7 +48,7 @@ def stream(
     inside = _Inside(hook.start() if start else hook)
     try:
         with inside:
-            items = begin()
+            items: Any = iter(begin())
         step: Any = items.send
         given = None
         while True:
@@ -83,7 +83,7 @@ async def stream_async(
     inside = _Inside(hook.start() if start else hook)
     try:
         with inside:
-            items = begin()
+            items: Any = aiter(begin())  # a proxy may do its work in __aiter__
         step: Any = items.asend
         given = None
         while True:

@@ -27,6 +27,7 @@ def announce(call: Call) -> None:
 class Pairing:
     def __init__(self) -> None:
         self._recent: deque[Call] = deque(maxlen=_NEIGHBOURS)
+        self._running: deque[Call] = deque(maxlen=_NEIGHBOURS)
         self._sources: set[str] = set()
 
     def same_call(self, call: Call) -> Call | None:
@@ -37,9 +38,10 @@ class Pairing:
         if known is None and (announced := ANNOUNCED.get()):
             known = next((c for c in announced if _fulfils(c, call)), None)
         if known is None and len(self._sources) > 1:
-            known = next((c for c in list(self._recent) if _is_twin_beside(c, call)), None)
+            known = self._twin_beside(call)
         if known is None:
             self._recent.append(call)
+            self._running.append(call)
         else:
             known.described_by += call.described_by
             if call.mcp:
@@ -47,6 +49,20 @@ class Pairing:
             if known.input is UNSET:
                 known.input = call.input
         return known
+
+    def _twin_beside(self, call: Call) -> Call | None:
+        """A twin overlaps in time. For a call that is starting now, it must still be running."""
+        name, begins = call.name, call.started_us or 0
+        for other in list(self._recent if call.late else self._running):
+            if other.ended and (other.ended_us or 0) <= begins:
+                if not call.late:
+                    try:  # noqa: SIM105 (`suppress` costs more than all the rest)
+                        self._running.remove(other)
+                    except ValueError:  # another thread was first
+                        pass
+            elif other.name == name and _is_twin_beside(other, call):
+                return other
+        return None
 
     def same_agent(self, agent: Agent) -> Agent | None:
         """A remote call has a client and a server span, and two instrumentations give two."""
@@ -79,12 +95,12 @@ def _fulfils(announced: Call, call: Call) -> bool:
 
 
 def _is_twin_beside(first: Call, second: Call) -> bool:
-    if first.name != second.name or (first.hooked and second.hooked):
+    if first.hooked and second.hooked:
         return False
     if any(source == second.described_by[0][0] for source, _, _ in first.described_by):
         return False
     began, begins = first.started_us or 0, second.started_us or 0
-    if (first.ended and (first.ended_us or 0) <= begins) or (second.ended_us or began) < began:
+    if (second.ended_us or began) < began:
         return False
     if _arguments_differ(first, second) or _encloses(first, second):
         return False

@@ -1,6 +1,7 @@
 """Turns the starts and ends of agents and calls into records."""
 
 import os
+import threading
 from collections.abc import Callable, Hashable
 from itertools import count
 from typing import Any
@@ -23,12 +24,13 @@ _OUTPUT = ("result",)
 _NOT_CONTENT = frozenset({"inputs", "from", "to"})
 _order = count(1)
 _forked_at = 0
+_beginning = threading.RLock()
 
 
 def _after_fork() -> None:
     """What was open at a fork can end in both processes. Only the parent records that."""
-    global _forked_at
-    _forked_at = next(_order)
+    global _forked_at, _beginning
+    _forked_at, _beginning = next(_order), threading.RLock()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -49,9 +51,7 @@ class Recorder:
     def start_agent(self, agent: Agent) -> None:
         agent.name = clear_text(agent.name)
         payload = self._place(agent)
-        agent.trace_id = (
-            agent.trace_id or new_salt().hex()
-        )  # a run that has no span still needs one
+        agent.trace_id = agent.trace_id or new_salt().hex()  # a run with no span needs one too
         outlet = agent.outlet = self.destinations.choose(agent.service, _named(agent))
         parent = agent.parent
         if isinstance(parent, Call):
@@ -72,6 +72,13 @@ class Recorder:
             handoff = self._redeem(agent, outlet, handoff)
         if handoff is not None:
             self.receive_handoff(agent, handoff)
+
+    def begin(self, agent: Agent, trace_id: str | None = None) -> None:
+        """Start an agent that has been waiting for its span, unless another thread just has."""
+        with _beginning:
+            if agent.outlet is None:
+                agent.trace_id = agent.trace_id or trace_id
+                self.start_agent(agent)
 
     def end_agent(self, agent: Agent) -> None:
         outlet = agent.outlet
@@ -245,9 +252,8 @@ class Recorder:
         parent = activity.parent
         if parent is not None:
             if type(parent) is Agent:
-                if parent.outlet is None:  # it was waiting for a span that never came
-                    parent.trace_id = parent.trace_id or activity.trace_id
-                    self.start_agent(parent)
+                if parent.journal is None:
+                    self.begin(parent, activity.trace_id)
                 activity.scope = parent
             else:
                 activity.scope = parent.scope

@@ -69,7 +69,7 @@ class Tracker:
         elif isinstance(found, Agent):
             if isinstance(current, Agent) and current.outlet is None:
                 _take_ids(current, span)
-                self.recorder.start_agent(current)
+                self.recorder.begin(current)
             else:
                 span.awaited = found
         elif isinstance(current, Call) and isinstance(found, Call) and _same_name(current, found):

@@ -1,0 +1,168 @@
+"""What recording adds to one tool call, through each way in, beside witness-log's `step`."""
+
+import json
+import multiprocessing
+import os
+import random
+import resource
+import string
+import threading
+import time
+from contextlib import ExitStack
+
+import witness_log
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+
+import otel_witness
+from benchmarks.harness import QUICK, compare, scratch, table
+
+ARGUMENTS = {"account": "A-1042", "amount": 120.5}
+ATTRIBUTES = {
+    "gen_ai.operation.name": "execute_tool",
+    "gen_ai.tool.name": "refund",
+    "gen_ai.tool.call.id": "call_8Xk2mQ7vLp3n",
+    "gen_ai.tool.call.arguments": json.dumps(ARGUMENTS),
+}
+RANDOM = random.Random(0)
+
+
+def prose(size):
+    words = [
+        "".join(RANDOM.choices(string.ascii_lowercase, k=RANDOM.randint(2, 9))) for _ in range(999)
+    ]
+    return " ".join(RANDOM.choices(words, k=size // 3))[:size]
+
+
+def rows(count):
+    return [{"id": n, "name": prose(24), "total": n * 1.25, "note": None} for n in range(count)]
+
+
+class Bench(ExitStack):
+    """The cases for one result. Spans are made inside an agent's, as they are in real runs."""
+
+    def __init__(self, result, **options):
+        super().__init__()
+        folder = self.enter_context(scratch())
+        self.processor = otel_witness.WitnessSpanProcessor(folder / "home", **options)
+        self.callback(self.processor.shutdown)
+        self.log = witness_log.open(str(folder / "peer"), store_payloads=True)
+        self.callback(self.log.close)
+        text = result if isinstance(result, str) else json.dumps(result)
+
+        def refund(account, amount):
+            return result
+
+        theirs = witness_log.step(self.log, sync=options.get("sync", False))(refund)
+        ours = otel_witness.step(refund)
+        self.cases = {
+            "function": lambda: refund(**ARGUMENTS),
+            "peer": lambda: theirs(**ARGUMENTS),
+            "step": lambda: ours(**ARGUMENTS),
+            "span": self.spans(SpanProcessor(), text),
+            "processor": self.spans(self.processor, text),
+        }
+        self.processor.default_provider = None  # `step` is measured alone, as the peer's is
+
+    def spans(self, processor, text):
+        from opentelemetry.trace import set_span_in_context
+
+        provider = TracerProvider(shutdown_on_exit=False)
+        provider.add_span_processor(processor)
+        tracer = provider.get_tracer("bench")
+        run = set_span_in_context(tracer.start_span("invoke_agent triage"))
+
+        def call():
+            span = tracer.start_span("execute_tool refund", run, attributes=ATTRIBUTES)
+            span.set_attribute("gen_ai.tool.call.result", text)
+            span.end()
+
+        return call
+
+    def added(self, calls, **how):
+        """What the peer, the processor and `step` each add, as (CPU, p50, p99)."""
+        costs = compare(self.cases, calls, settle=self.processor.force_flush, **how)
+        pairs = ("peer", "function"), ("processor", "span"), ("step", "function")
+        return [[a - b for a, b in zip(costs[x], costs[base], strict=True)] for x, base in pairs]
+
+
+def per_call():
+    for label, result, calls, options, how in [
+        ("Small", "120.50", 10_000, {}, {}),
+        ("100 B", prose(100), 10_000, {}, {}),
+        ("10 kB text", prose(10_000), 3000, {}, {}),
+        ("10 kB of rows", rows(130), 1000, {}, {}),
+        ("1 MB text", prose(1_000_000), 40, {}, {"rounds": 5}),
+        ("Small, `sync=True`", "120.50", 100, {"sync": True}, {"rounds": 5}),
+        ("Small, 10 calls a second", "120.50", 12, {}, {"rounds": 3, "pause": 0.1}),
+    ]:
+        with Bench(result, **options) as bench:
+            peer, *ours = bench.added(calls, **how)
+        cells = [(cpu, cpu / peer[0], f"{p50:,.0f} / {p99:,.0f}") for cpu, p50, p99 in ours]
+        yield label, peer[0], f"{peer[1]:,.0f} / {peer[2]:,.0f}", *cells[0], *cells[1]
+
+
+def other_spans():
+    def request(processor):
+        provider = TracerProvider(shutdown_on_exit=False)
+        provider.add_span_processor(processor)
+        tracer = provider.get_tracer("bench")
+        attributes = {"http.request.method": "GET", "url.path": "/", "server.port": 80}
+        return lambda: tracer.start_span("GET /", attributes=attributes).end()
+
+    with scratch() as folder:
+        ours = otel_witness.WitnessSpanProcessor(folder)
+        costs = compare(
+            {"ours": request(ours), "none": request(SpanProcessor())}, 10_000, rounds=15
+        )
+    return costs["ours"].cpu - costs["none"].cpu, costs["none"].cpu
+
+
+def total_cpu():
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def together(case, kind, count, calls, settle):
+    def work():
+        for _ in range(calls):
+            case()
+        settle()
+
+    workers = [kind(target=work) for _ in range(count)]
+    began, cpu = time.perf_counter(), total_cpu()
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    total = count * calls
+    return (total_cpu() - cpu) / total * 1e6, round(total / (time.perf_counter() - began))
+
+
+def contended():
+    calls = 100 if QUICK else 5000
+    fork = multiprocessing.get_context("fork").Process
+    for label, kind, count in ("8 threads", threading.Thread, 8), ("4 processes", fork, 4):
+        with Bench("120.50") as bench:
+            shares = kind is threading.Thread  # the peer refuses a second process
+            peer = together(bench.cases["peer"], kind, count, calls, os.getpid) if shares else ()
+            ours = together(bench.cases["step"], kind, count, calls, bench.processor.force_flush)
+        yield label, *(peer or (None, None)), *ours
+
+
+if __name__ == "__main__":
+    print(
+        "CPU is microseconds added to one call, two records, with background sealing included: over "
+        "the plain function for `step`, and over the same span with a no-op processor for the "
+        "processor. The peer is witness-log's `step` with `store_payloads=True`; a ratio is our CPU "
+        "over its CPU. p50 and p99 are the added wall time.\n"
+    )
+    ours = [
+        f"{way} {what}" for way in ("Processor", "`step`") for what in ("CPU", "ratio", "p50 / p99")
+    ]
+    table(["Result", "Peer CPU", "Peer p50 / p99", *ours], per_call())
+    table(["Writers", "Peer CPU", "Peer calls/s", "`step` CPU", "`step` calls/s"], contended())
+    print(
+        "A span that has nothing to do with agents gains {:.2f} µs, on {:.1f} µs.".format(
+            *other_spans()
+        )
+    )
