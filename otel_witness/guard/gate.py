@@ -50,6 +50,8 @@ class Judgement(msgspec.Struct):
     """The arguments as the decision has them."""
     snapshot: bytes | None = None
     """The arguments as they were last judged."""
+    real: Any = UNSET
+    """The arguments that the body will get, once a decorator has shown them."""
     assessment: "Assessment | None" = None
     findings: list[Finding] = []
     """All but those of the rules."""
@@ -58,6 +60,7 @@ class Judgement(msgspec.Struct):
     approved: tuple[set[str], Any] | None = None
     """Who asked, and the arguments that the approver saw."""
     asked: bool = False
+    cleared: bool = False
     secured: bool = False
     refusal: str | None = None
     stopped: bool = False
@@ -128,7 +131,7 @@ class Guard:
             _log.exception("otel-witness could not evaluate a call that has ended")
             if call.outlet is not None:
                 call.outlet.lose("fault")
-        state.recorded = state.snapshot = state.assessment = state.approved = None
+        state.recorded = state.snapshot = state.real = state.assessment = state.approved = None
 
     def _observe(self, call: Call, state: Judgement) -> None:
         if state.assessment is None:
@@ -172,20 +175,22 @@ class Guard:
         first, state.asked = not state.asked, True
         if call.outlet is None or call.ended:
             raise _Obstacle("it has ended" if call.ended else "its decision was not recorded")
-        live = call.input if inquiry is None else inquiry.arguments
-        snapshot = _snapshot(call, live)
+        if inquiry is not None:
+            state.real = inquiry.arguments
+        snapshot = _snapshot_now(call, state)
         if first and self._referee is None:
             state.recorded = _snapshot(call, call.input)
         if first or snapshot != state.snapshot:
             self._assess(call, state, snapshot)
-        elif inquiry is None:
+        elif inquiry is None and state.cleared:
             return
+        state.cleared = False
         for judge, ask in inquiry.judges if inquiry else ():
             if snapshot is not None and strictest(state.all_findings()) != "block":
                 state.digests.append(judge.digest)
                 question = partial(ask, thaw(snapshot))
                 state.findings.append((yield from judge.evaluate(call.name or "", question)))
-                _check_unchanged(call, live, snapshot)
+                _check_unchanged(call, state, snapshot)
         findings = state.all_findings()
         verdict = strictest(findings)
         due = verdict == "block" or inquiry is not None or not self._awaits_judge(call)
@@ -203,7 +208,8 @@ class Guard:
             state.secured = True
         if call.journal is None or call.incomplete:
             raise _Obstacle("it could not be recorded whole")
-        _check_unchanged(call, live if inquiry else call.input, snapshot)
+        _check_unchanged(call, state, snapshot)
+        state.cleared = True
 
     def _awaits_judge(self, call: Call) -> bool:
         """If the tool's own judge is yet to speak, the one evaluation is written when it has."""
@@ -286,8 +292,12 @@ def _snapshot(call: Call, arguments: Any) -> bytes | None:
     return freeze(arguments)
 
 
-def _check_unchanged(call: Call, live: Any, snapshot: bytes | None) -> None:
-    if _snapshot(call, live) != snapshot:
+def _snapshot_now(call: Call, state: Judgement) -> bytes | None:
+    return _snapshot(call, call.input if state.real is UNSET else state.real)
+
+
+def _check_unchanged(call: Call, state: Judgement, snapshot: bytes | None) -> None:
+    if _snapshot_now(call, state) != snapshot:
         raise _Obstacle("its arguments changed while it was being judged")
 
 

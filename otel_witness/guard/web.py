@@ -30,6 +30,8 @@ class Endpoint:
             raise UsageError(f"{what} must be an http:// or https:// URL")
         self._httpx = require("httpx", "guard")
         self._url, self._headers = url, {"Content-Type": "application/json", **headers}
+        # A proxy's loopback is not ours, and the call is no business of the proxy's.
+        self._may_proxy = parts.hostname not in ("localhost", "127.0.0.1", "::1")
         self._clients: dict[int, Any] = {}
 
     def post(self, body: dict[str, Any], timeout: float) -> Any:
@@ -54,6 +56,8 @@ class Endpoint:
         """One for each process, or a forked child could read the answer to its parent's call."""
         if (client := self._clients.get(os.getpid())) is None:
             limits = self._httpx.Limits(max_connections=None)
-            made = self._httpx.Client(headers=self._headers, limits=limits)
+            made = self._httpx.Client(
+                headers=self._headers, limits=limits, trust_env=self._may_proxy
+            )
             client = self._clients.setdefault(os.getpid(), made)
         return client

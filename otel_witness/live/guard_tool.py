@@ -19,7 +19,7 @@ from otel_witness.guard.waiting import is_async
 from otel_witness.live import native
 from otel_witness.live.binding import binder
 from otel_witness.live.hooks import ToolCall
-from otel_witness.live.manual import recorded
+from otel_witness.live.manual import body_of, recorded
 from otel_witness.live.native import agent_framework, langchain
 from otel_witness.live.source import Source
 
@@ -116,13 +116,13 @@ class _Guarded:
                 async for item in items:
                     yield item
 
-        model = recorded(self.function, cast(Any, None))
+        body = body_of(self.function)
         chosen: Callable[..., Any] = plain
-        if inspect.iscoroutinefunction(model):
+        if inspect.iscoroutinefunction(body):
             chosen = coroutine
-        elif inspect.isgeneratorfunction(model):
+        elif inspect.isgeneratorfunction(body):
             chosen = generator
-        elif inspect.isasyncgenfunction(model):
+        elif inspect.isasyncgenfunction(body):
             chosen = async_generator
         _guarded[chosen] = self
         return functools.wraps(self.function)(chosen)
