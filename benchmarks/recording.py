@@ -151,10 +151,10 @@ def contended():
 
 if __name__ == "__main__":
     print(
-        "CPU is microseconds added to one call, two records, with background sealing included: over "
-        "the plain function for `step`, and over the same span with a no-op processor for the "
-        "processor. The peer is witness-log's `step` with `store_payloads=True`; a ratio is our CPU "
-        "over its CPU. p50 and p99 are the added wall time.\n"
+        "CPU is microseconds added to one call, two records, with background sealing included: "
+        "over the plain function for `step`, and over the same span with a no-op processor for the "
+        "processor. The peer is witness-log's `step` with `store_payloads=True`; a ratio is our "
+        "CPU over its CPU. p50 and p99 are the added wall time.\n"
     )
     ours = [
         f"{way} {what}" for way in ("Processor", "`step`") for what in ("CPU", "ratio", "p50 / p99")

@@ -15,6 +15,7 @@ from otel_witness.settings import Options, read_settings
 from otel_witness.spans import sdk
 from otel_witness.spans.dialects import genai, identify, may_matter
 from otel_witness.spans.sampler import AuditSampler
+from otel_witness.spans.sdk import glance
 from otel_witness.spans.tracker import Tracker
 from otel_witness.spans.view import Span
 from otel_witness.wiring import build_recorder
@@ -53,12 +54,10 @@ class WitnessSpanProcessor(SpanProcessor):
 
     def on_start(self, span: Any, parent_context: Context | None = None) -> None:
         try:
-            attributes, parent = sdk.attributes_of(span), span.parent
+            name, attributes, parent, notes = glance(span)
             tracker = self.tracker
             within = None if parent is None else tracker.find(parent[0], parent[1])
-            notes = sdk.notes_of(span)
-            attributes = sdk.with_start_attributes(notes, attributes)
-            matters = may_matter(span.name, attributes)
+            matters = may_matter(name, attributes)
             if within is None and not matters and CURRENT.get() is None:
                 return
             view = notes[tracker] = sdk.view(span, attributes)
@@ -102,10 +101,10 @@ class WitnessSpanProcessor(SpanProcessor):
 
     def on_end(self, span: ReadableSpan) -> None:
         try:
-            view = sdk.notes_of(span).get(self.tracker)
-            if view is not None:
-                self.tracker.end(sdk.finish(view, span))
-            elif may_matter(span.name, sdk.attributes_of(span)):
+            name, attributes, _, notes = glance(span)
+            if (view := notes.get(self.tracker)) is not None:
+                self.tracker.end(sdk.finish(view, span, attributes))
+            elif may_matter(name, attributes):
                 view = sdk.finished_view(span)
                 self.tracker.start(
                     view, self.tracker.find(view.trace_id, view.parent_id or 0), None

@@ -41,6 +41,20 @@ def notes_of(span: Any) -> dict[Any, Any]:
     return getattr(span._links, "__dict__", None) or {}
 
 
+def glance(span: Any) -> tuple[str, Attributes, Any, dict[Any, Any]]:
+    """Name, attributes, parent and notes, in the one call that every span has to pay for.
+
+    The attributes include those that a sampler or the count limit took from the span.
+    """
+    try:
+        attributes, notes = span._attributes._dict, span._links.__dict__
+    except AttributeError:
+        attributes, notes = attributes_of(span), notes_of(span)
+    if _START_ATTRIBUTES in notes:
+        attributes = notes[_START_ATTRIBUTES] | attributes
+    return span._name, attributes, span._parent, notes
+
+
 def service_of(resource: Any) -> str | None:
     """The service's name, without the executable that the SDK adds to an unknown one."""
     global _last_service
@@ -71,14 +85,10 @@ def view(span: Any, attributes: Attributes) -> Span:
     )
 
 
-def finish(found: Span, span: Any) -> Span:
+def finish(found: Span, span: Any, attributes: Attributes) -> Span:
     """Add the ending. An exception counts only if it was not already there at the start."""
     status, events, raised = span._status, span._events, sys.exception()
-    found.name, found.attributes, found.end_ns = (
-        span._name,
-        attributes_of(span),
-        span._end_time or 0,
-    )
+    found.name, found.attributes, found.end_ns = span._name, attributes, span._end_time or 0
     found.status, found.status_message = status._status_code._value_, status._description
     found.exception = None if raised is found.exception else raised
     if getattr(events, "_dq", events):
@@ -91,7 +101,7 @@ def events_of(span: ReadableSpan) -> list[tuple[str, Attributes]]:
 
 
 def finished_view(span: ReadableSpan) -> Span:
-    return finish(view(span, {}), span)
+    return finish(view(span, {}), span, attributes_of(span))
 
 
 def private_processor(processors: Sequence[SpanProcessor]) -> SpanProcessor:
@@ -178,11 +188,6 @@ def intercept_starts(
 
 def keep_start_attributes(span: Any, attributes: Attributes) -> None:
     notes_of(span)[_START_ATTRIBUTES] = dict(attributes)
-
-
-def with_start_attributes(notes: dict[Any, Any], attributes: Attributes) -> Attributes:
-    """The span's attributes, and those that a sampler or the count limit took from it."""
-    return {**notes[_START_ATTRIBUTES], **attributes} if _START_ATTRIBUTES in notes else attributes
 
 
 @cache

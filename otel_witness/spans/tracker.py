@@ -120,6 +120,8 @@ class Tracker:
             span.activity, span.role, known.span = known, OPENS, span
         elif known is not None:
             span.activity, span.role = known, REPEATS
+            if span.end_ns is not None and not (known.ended or known.hooked):
+                _add_description(known, span)  # now, as the first span may well end first
         elif type(found) is not Memory:
             span.activity, span.role, found.span = found, OPENS, span
 
@@ -147,10 +149,10 @@ class Tracker:
         if span.role == OPENS:
             activity.span = None
             activity.ended_us = (span.end_ns or 0) // 1000
-            dialects.fill(activity, span)
             if type(activity) is Call:
-                self.recorder.end_call(_with_clear_names(activity))
+                self.recorder.end_call(_filled(activity, span))
             elif type(activity) is Agent:
+                dialects.fill(activity, span)
                 activity.name = clear_text(activity.name)
                 self.recorder.end_agent(activity)
         elif span.role == REPEATS and not activity.hooked:
@@ -165,6 +167,8 @@ class Tracker:
 
     def _identify_late(self, span: Span) -> None:
         """What a span that was not recorded at its start turns out to be."""
+        if not dialects.may_tell(span):
+            return
         found = dialects.identify(span)
         within = span.activity
         if found is None:
@@ -185,17 +189,22 @@ def _same_name(hooked: Call, found: Call) -> bool:
     return found.mcp or found.name in (None, hooked.name)
 
 
-def _with_clear_names(call: Call) -> Call:
-    """Names that came only at the end have not been through the recorder's start."""
-    call.name, call.agent = clear_text(call.name), clear_text(call.agent)
-    call.call_id = clear_text(call.call_id)
+def _filled(call: Call, span: Span) -> Call:
+    """Names that come after the start have not been made fit for a line by the recorder."""
+    names = call.name, call.agent, call.call_id
+    dialects.fill(call, span)
+    if names != (late := (call.name, call.agent, call.call_id)):
+        call.name, call.agent, call.call_id = map(clear_text, late)
     return call
 
 
 def _add_description(activity: Activity, span: Span) -> None:
     """A further span adds what is missing, and any failure, but replaces nothing."""
     given, result = activity.input, activity.result
-    dialects.fill(activity, span)
+    if type(activity) is Call:
+        _filled(activity, span)
+    else:
+        dialects.fill(activity, span)
     if given is not UNSET:
         activity.input = given
     if result is not UNSET:

@@ -51,7 +51,8 @@ def test_a_program_that_adds_its_own_processor_is_recorded_once():
 
 def test_run_reaches_children_and_keeps_the_users_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('theirs')")
-    child = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {TOOL + 'tool(1)'!r}], cwd='/')"
+    program = TOOL + "tool(1)"
+    child = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {program!r}], cwd='/')"
     command = [*CLI, "run", "--home", "relative", "--service", "shop", sys.executable, "-c", child]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)

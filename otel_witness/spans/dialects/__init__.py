@@ -53,6 +53,11 @@ def may_matter(name: str, attributes: Attributes | None) -> bool:
     return name.startswith(_ALL_NAMES) or not _ALL_MARKERS.isdisjoint(attributes or ())
 
 
+def may_tell(span: Span) -> bool:
+    """False means that neither `identify` nor `read_inside` would find anything."""
+    return may_matter(span.name, span.attributes) or span.name.startswith(genai.MODEL_OPERATIONS)
+
+
 def _vendors(span: Span) -> Sequence[Dialect]:
     if (
         not span.events

@@ -83,7 +83,7 @@ def set_result(activity: Activity, span: Span, value: Any) -> None:
 def reports_failure(result: Any) -> bool:
     """Whether a structured result says that the call failed, as MCP, ADK and Strands have it."""
     if isinstance(result, str):
-        if not result.startswith("{") or "rror" not in result:
+        if result[:1] != "{" or "rror" not in result:
             return False
         result = structured(result)
     return isinstance(result, Mapping) and (

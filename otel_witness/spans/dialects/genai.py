@@ -36,7 +36,7 @@ _MEMORY = frozenset(
     [f"{verb}_memory" for verb in ("create", "update", "upsert", "search", "delete")]
     + ["create_memory_store", "delete_memory_store"]
 )
-_MODEL = frozenset({"chat", "generate_content", "text_completion"})
+MODEL_OPERATIONS = ("chat", "generate_content", "text_completion")
 _DETAILS_EVENT = "gen_ai.client.inference.operation.details"
 _WHOSE = frozenset({*names.USER_IDS, CONVERSATION_ID, "session.id"})
 
@@ -170,7 +170,7 @@ def inside(within: Activity, span: Span) -> None:
 
 def model_turn(span: Span) -> ModelTurn | None:
     operation = span.attributes.get(OPERATION) or span.name.partition(" ")[0]
-    if not isinstance(operation, str) or operation not in _MODEL:
+    if operation not in MODEL_OPERATIONS:
         return None
     messages = mappings(_content(span, names.OUTPUT_MESSAGES))
     return turn_from_parts(
