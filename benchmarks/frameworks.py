@@ -4,6 +4,7 @@ Run it with the Python of the `frameworks` environment. Name drivers to measure 
 """
 
 import asyncio
+import compileall
 import importlib
 import inspect
 import json
@@ -142,10 +143,13 @@ def launch_cost() -> float:
 
 
 def main() -> None:
-    drivers = Path(__file__).parent.parent / "tests" / "frameworks" / "drivers"
+    root = Path(__file__).parent.parent
+    drivers = root / "tests" / "frameworks" / "drivers"
     able = [n for n in driver_names() if "def benchmark(" in (drivers / f"{n}.py").read_text()]
     names = [name for name in sys.argv[1:] if name != "--quick"]
     names = names or (["pydantic_ai"] if QUICK else able)
+    compileall.compile_dir(root / "otel_witness", quiet=1)  # as an installer would have
+    compileall.compile_dir(root / "otel_witness" / "instrumentations", quiet=1)
     launch_ms = launch_cost()
     print("### Frameworks\n")
     headings = "Framework", "Call alone, µs", "We add, µs", "witness-log adds, µs", "Ratio"
