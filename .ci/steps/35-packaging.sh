@@ -1,0 +1,16 @@
+# The demo works outside the checkout, from a wheel built from the sdist and from a git URL.
+. "$(dirname "$0")/../lib.sh"
+project=$PWD
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+uv build --quiet --out-dir "$scratch/dist"
+cd "$scratch"
+cp "$project/examples/support_agent.py" .
+for source in dist/*.whl "git+file://$project"; do
+  uv venv --quiet --clear --python python3 env
+  uv pip install --quiet --python env "otel-witness[pydantic-ai] @ ${source/#dist/file://$scratch/dist}"
+  home=$(mktemp -d -p "$scratch")
+  env/bin/otel-witness run --home "$home" -- env/bin/python support_agent.py
+  env/bin/otel-witness show --home "$home" --json | grep '"arguments_bound":true' >/dev/null
+  env/bin/otel-witness verify --home "$home"
+done
