@@ -1,6 +1,10 @@
 """Changes to a framework that can be undone."""
 
+import inspect
+import sys
 from collections.abc import Callable
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from typing import Any
 
 import wrapt
@@ -16,12 +20,17 @@ class Patches:
         """False once undone. A hook that cannot be taken off an object must check this."""
         self._undo: list[Callable[[], object]] = []
 
-    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper, takes: tuple[str, ...] = ()) -> None:
         """Wrap `name` ("function" or "Class.method") of a module, class or module name.
 
-        Raises if it is not there, which is how a moved hook point is noticed.
+        Raises if it is not there, or lacks the parameters in `takes` in that order, which is how
+        a moved hook point is noticed.
         """
         holder, attribute, original = wrapt.resolve_path(owner, name)
+        if takes:
+            parameters = inspect.signature(getattr(holder, attribute)).parameters
+            if tuple(one for one in parameters if one in takes) != takes:
+                raise AttributeError(f"{name} takes other parameters")
         was_own = attribute in vars(holder)
         ours = wrapt.FunctionWrapper(original, wrapper, enabled=lambda: self.active)
         setattr(holder, attribute, ours)
@@ -69,6 +78,7 @@ class Patches:
             except Exception as error:  # it must not break the program's import
                 self._report(error)
 
+        _check_exists(module)
         wrapt.register_post_import_hook(imported, module)
 
     def on_undo(self, action: Callable[[], object]) -> None:
@@ -78,3 +88,14 @@ class Patches:
         self.active = False
         while self._undo:
             self._undo.pop()()
+
+
+def _check_exists(module: str) -> None:
+    """Without importing it. A package that is not installed at all is optional, and no fault."""
+    top, *rest = module.split(".")
+    spec = None if module in sys.modules else find_spec(top)
+    for part in rest:
+        if spec is not None:
+            places = list(spec.submodule_search_locations or ())
+            if (spec := PathFinder.find_spec(f"{spec.name}.{part}", places)) is None:
+                raise ModuleNotFoundError(module)

@@ -10,15 +10,15 @@ from typing import Any
 
 def stand_in_for_global(proxy_tracer: Any, provider: Callable[[], Any]) -> None:
     original = proxy_tracer._tracer.fget
+    tracers: dict[tuple[str, str | None], Any] = {}  # some make a new proxy for every span
 
     def tracer(self: Any) -> Any:
         real = original(self)
         if real is not self._noop_tracer:
             return real
-        if "_stand_in" not in vars(self):
-            self._stand_in = provider().get_tracer(
-                self._instrumenting_module_name, self._instrumenting_library_version
-            )
-        return self._stand_in
+        scope = self._instrumenting_module_name, self._instrumenting_library_version
+        if scope not in tracers:
+            tracers[scope] = provider().get_tracer(*scope)
+        return tracers[scope]
 
     proxy_tracer._tracer = property(tracer)
