@@ -22,8 +22,8 @@ from typing import Any
 from benchmarks.harness import QUICK, compare_processes, scratch, script, table
 from tests.frameworks.facts import driver_names, facts_of
 
-ROUNDS = 1 if QUICK else 15
-ROUND_SECONDS = 0.005 if QUICK else 0.05
+ROUNDS = 1 if QUICK else 9
+ROUND_SECONDS = 0.005 if QUICK else 0.1  # the time between two seals of a busy journal
 
 
 def get_balance(account: str) -> str:

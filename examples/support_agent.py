@@ -1,8 +1,11 @@
 """A support agent on pydantic-ai. Its model is scripted, so it needs no API key."""
 
+import pydantic_ai
 from pydantic_ai import Agent, ToolFailed
 from pydantic_ai.messages import ModelResponse, TextPart, ThinkingPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
+
+pydantic_ai.BANNER_ENABLED = False
 
 
 def scripted(*turns):

@@ -4,11 +4,13 @@ python examples/two_agents.py
 otel-witness show
 """
 
+import pydantic_ai
 from pydantic_ai import Agent
 from pydantic_ai.models.test import TestModel
 
 import otel_witness
 
+pydantic_ai.BANNER_ENABLED = False
 otel_witness.instrument(per_agent=True)
 
 # A TestModel calls each tool once and then answers, so no API key is needed.

@@ -18,6 +18,7 @@ from otel_witness.errors import GuardrailViolation
 from otel_witness.instrumentations.patches import Patches
 from otel_witness.live.hooks import ToolCall, safely
 from otel_witness.live.source import Source
+from otel_witness.recording.events import CURRENT, Call, fail
 from otel_witness.spans.dialects.base import structured
 
 SCOPES = (
@@ -36,9 +37,9 @@ _ARGUMENTS = ("input", "action", "actions", "operation", "operations", "code", "
 
 @dataclass(slots=True)
 class _Attempt:
-    """What the SDK's helpers need in order to report on the call that they are part of."""
+    """A shell, patch, computer or custom call, which has no ToolCall until it is approved."""
 
-    item: Any = None
+    item: Any
     call: ToolCall | None = None
 
 
@@ -98,11 +99,13 @@ def _validated(tool: Any, context: Any, text: str) -> Any:
     """
     invoker = tool.on_invoke_tool
     if isinstance(invoker, _FailureHandlingFunctionToolInvoker):
-        with suppress(Exception):  # the SDK will find the same fault, and tell the model
+        try:
             prepared = context._function_tool_arguments or _prepare(invoker, context, text)
             names = tool.params_json_schema["properties"]
             if len(prepared.args) + len(prepared.kwargs) == len(names):
                 return dict(zip(names, prepared.args, strict=False)) | prepared.kwargs
+        except Exception:
+            pass  # the SDK will find the same fault, and tell the model
     return structured(text.strip()) or {}
 
 
@@ -123,7 +126,6 @@ async def _invoke(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         agent=context.agent and context.agent.name,
         delegates=True,
     )
-    token = _ATTEMPT.set(_Attempt(None, call))
     try:
         async with call:
             result = await wrapped(*args, **kwargs)
@@ -131,15 +133,12 @@ async def _invoke(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
                 call.result = result.output
     except GuardrailViolation as refused:
         return _FunctionToolInvocationResult(refused.refusal, is_sdk_generated_error=True)
-    finally:
-        with suppress(ValueError):
-            _ATTEMPT.reset(token)
     return result
 
 
 def _fail(error: BaseException) -> None:
-    if (attempt := _ATTEMPT.get()) is not None and attempt.call is not None:
-        attempt.call.fail(error)
+    if type(call := CURRENT.get()) is Call and not call.ended and call.outcome != "denied":
+        fail(call, error)
 
 
 async def _handle_failure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -156,10 +155,15 @@ def _time_out(wrapped: Any, error: Any, args: Any, kwargs: Any) -> None:
     _fail(error)
 
 
-async def _check_input(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    message = await wrapped(*args, **kwargs)
-    if message is not None:
-        safely(lambda: call_for(kwargs["tool_context"].tool_call).skip("denied", message))
+def _check_input(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    check = wrapped(*args, **kwargs)
+    guarded = kwargs["func_tool"].tool_input_guardrails
+    return _note_rejection(check, kwargs["tool_context"]) if guarded else check
+
+
+async def _note_rejection(check: Any, context: Any) -> Any:
+    if (message := await check) is not None:
+        safely(lambda: call_for(context.tool_call).skip("denied", message))
     return message
 
 

@@ -10,7 +10,14 @@ from msgspec import UNSET
 from opentelemetry.trace import NoOpTracer
 from pydantic_ai import DeferredToolRequests, ToolApproved, ToolDenied, _agent_graph, _output
 from pydantic_ai.agent import _PreparedAgentRun
-from pydantic_ai.exceptions import ModelRetry, RunCancelled, ToolFailed, ToolRetriesExceeded
+from pydantic_ai.exceptions import (
+    ModelRetry,
+    RunCancelled,
+    ToolFailed,
+    ToolFailedError,
+    ToolRetriesExceeded,
+    ToolRetryError,
+)
 from pydantic_ai.messages import (
     ModelResponse,
     NativeToolCallPart,
@@ -32,6 +39,9 @@ SOURCE = Source("pydantic-ai", foreign_scopes=("pydantic-ai",))
 _UNTRACED = Source("pydantic-ai")
 _TRACED = Source("pydantic-ai", has_spans=lambda: True)
 """For a run with the framework's own spans on, which is chosen agent by agent."""
+
+_CARRIERS = (ToolFailedError, ToolRetryError, ToolRetriesExceeded)
+"""What the tool itself raised is the cause of these."""
 
 _runs: dict[int, "_Run"] = {}
 """By the identity of their message queue. One task may step several runs in turn."""
@@ -194,7 +204,7 @@ async def _execute(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         call.activate()
         result = call.result = await wrapped(*args, **kwargs)
     except BaseException as error:
-        call.fail(error.__cause__ or error if isinstance(error, ToolRetriesExceeded) else error)
+        call.fail(error.__cause__ or error if isinstance(error, _CARRIERS) else error)
         if isinstance(error, GuardrailViolation):
             raise ToolFailed(error.refusal) from None
         if call.activity.outcome == "deferred" and (run := _runs.get(id(ctx.pending_messages))):
