@@ -1,0 +1,151 @@
+"""The Claude Agent SDK, whose agent loop runs in a Claude Code process.
+
+Hooks are per options object. `query()` and `ClaudeSDKClient` both hand them to one `Query`, so ours
+are added there, and the program's own options stay as they are.
+"""
+
+import inspect
+from collections.abc import AsyncIterator
+from contextvars import copy_context
+from functools import partial
+from typing import Any
+
+import anyio
+import claude_agent_sdk
+import wrapt
+from claude_agent_sdk._internal.query import Query
+
+from otel_witness.errors import GuardrailViolation
+from otel_witness.instrumentations.claude_session import SOURCE, Session
+from otel_witness.instrumentations.mcp import HOST_CALLS, note_swallowed
+from otel_witness.instrumentations.patches import Patches
+from otel_witness.live import auto
+from otel_witness.live.hooks import safely
+from otel_witness.recording.claude_code import HookEvent, denial, read_hook
+
+__all__ = ["SOURCE", "install"]
+
+_OBSERVED = (
+    "UserPromptSubmit", "SubagentStart", "SubagentStop", "PostToolUse", "PostToolUseFailure",
+)  # fmt: skip
+_PATIENCE_S = 7 * 24 * 3600
+"""An approval has its own time limit. Claude Code's would let the call run."""
+
+
+def install(patches: Patches) -> None:
+    stored = inspect.unwrap(Query.__init__).__code__.co_names
+    if missing := {"hooks", "transport", "can_use_tool"}.difference(stored):
+        raise AttributeError(f"Query has no {missing}")
+    patches.wrap(Query, "__init__", _attach)
+    patches.wrap(Query, "track_prompt", _note_prompt)
+    patches.wrap(claude_agent_sdk, "_tool_error_result", note_swallowed)
+
+
+def _attach(wrapped: Any, query: Any, args: Any, kwargs: Any) -> None:
+    wrapped(*args, **kwargs)
+    recorder = auto.processor().recorder
+    safely(_Hooks().add_to, query, recorder.settings.strict or recorder.gate is not None)
+
+
+def _note_prompt(wrapped: Any, query: Any, args: Any, kwargs: Any) -> Any:
+    if (session := getattr(query.transport, "_self_session", None)) is not None:
+        session.context = copy_context()
+    return wrapped(*args, **kwargs)
+
+
+class _Hooks:
+    def __init__(self) -> None:
+        self._session = Session()
+        self._rewriting: dict[str, list[anyio.Event]] = {}
+        self._rewritten: dict[str, Any] = {}
+
+    def add_to(self, query: Any, fails_closed: bool) -> None:
+        hooks = dict(query.hooks)
+        theirs = [
+            matcher | {"hooks": [partial(self._their_hook, one) for one in matcher["hooks"]]}
+            for matcher in hooks.get("PreToolUse", ())
+        ]
+        ours = {"hooks": [self._before_call], "timeout": _PATIENCE_S}
+        hooks["PreToolUse"] = [*theirs, ours | ({"on_failure": "block"} if fails_closed else {})]
+        for name in _OBSERVED:
+            hooks[name] = [*hooks.get(name, ()), {"hooks": [self._observe]}]
+        query.hooks, query.transport = hooks, _Tap(query.transport, self._session)
+        if query.can_use_tool is not None:
+            query.can_use_tool = partial(self._their_permission, query.can_use_tool)
+
+    async def _observe(self, given: Any, *_: Any) -> dict[str, Any]:
+        for event in safely(read_hook, given) or ():
+            safely(self._session.hear, event)
+        return {}
+
+    async def _before_call(self, given: Any, call_id: str, *_: Any) -> dict[str, Any]:
+        """Hooks run at once, and ours starts last. It waits for the arguments that theirs leave."""
+        try:
+            for finished in self._rewriting.get(call_id, ()):
+                await finished.wait()
+        finally:
+            self._rewriting.pop(call_id, None)
+        if call_id in self._rewritten:
+            given = given | {"tool_input": self._rewritten.pop(call_id)}
+        [event] = read_hook(given)
+        refusal = await self._decide(event)
+        return {} if refusal is None else denial(refusal)
+
+    async def _decide(self, event: HookEvent) -> str | None:
+        """Returns the refusal, if there is one."""
+        try:
+            await self._session.begin_call(event).admit_async()
+        except GuardrailViolation as refused:
+            return refused.refusal
+        return None
+
+    async def _their_hook(self, hook: Any, given: Any, call_id: str, context: Any) -> Any:
+        finished = anyio.Event()
+        self._rewriting.setdefault(call_id, []).append(finished)
+        try:
+            answer = await hook(given, call_id, context)
+            if (arguments := safely(_updated_input, answer)) is not None:
+                self._rewritten[call_id] = arguments
+            return answer
+        finally:
+            finished.set()
+
+    async def _their_permission(self, ask: Any, tool: str, arguments: Any, context: Any) -> Any:
+        """Allowing other arguments denies the call as it was decided, and makes a new one."""
+        answer = await ask(tool, arguments, context)
+        changed = getattr(answer, "updated_input", None)
+        if changed is not None and (event := self._session.supersede(context.tool_use_id, changed)):
+            refusal = await self._decide(event)
+            if refusal is not None:
+                return claude_agent_sdk.PermissionResultDeny(message=refusal)
+        return answer
+
+
+def _updated_input(answer: Any) -> Any:
+    specific = answer.get("hookSpecificOutput") if isinstance(answer, dict) else None
+    return specific.get("updatedInput") if isinstance(specific, dict) else None
+
+
+class _Tap(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """Shows the session each message as it arrives, however far the program has read."""
+
+    def __init__(self, transport: Any, session: Session) -> None:
+        super().__init__(transport)
+        self._self_session = session
+
+    async def read_messages(self) -> AsyncIterator[Any]:
+        session = self._self_session
+        HOST_CALLS.set(session.calls)  # in-process servers are started from this task
+        try:
+            async for message in self.__wrapped__.read_messages():
+                safely(session.read, message)
+                yield message
+        except Exception as error:
+            safely(session.close, error)
+            raise
+
+    async def close(self) -> None:
+        try:
+            await self.__wrapped__.close()
+        finally:
+            safely(self._self_session.close)

@@ -1,0 +1,203 @@
+"""The MCP Python SDK, 1.x and 2.x: each `tools/call` that a client sends or a server handles.
+
+Middleware is per object and provisional, so the points that every request passes are wrapped.
+"""
+
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from mcp import ClientSession, types
+from mcp.server import Server
+from opentelemetry import trace
+
+from otel_witness.errors import GuardrailViolation
+from otel_witness.instrumentations.patches import Patches
+from otel_witness.live.hooks import ToolCall
+from otel_witness.live.source import Source
+from otel_witness.recording import mcp_calls
+
+IS_VERSION_2 = not hasattr(Server, "_handle_request")
+"""Only that has spans of its own."""
+
+_OPENLLMETRY = ("opentelemetry.instrumentation.mcp",)  # OpenInference's makes no spans
+SOURCE = Source("mcp", native_scopes=("mcp-python-sdk",), foreign_scopes=_OPENLLMETRY)
+_CLIENT = Source("mcp-client", foreign_scopes=_OPENLLMETRY, has_spans=lambda: IS_VERSION_2)
+"""Apart from the server's, so that the two ends of a call in one process count once."""
+
+HOST_CALLS: ContextVar[Mapping[str, ToolCall] | None] = ContextVar("host_calls", default=None)
+"""The open calls, by id, of a host that starts a server in this process and calls it by message."""
+_SERVING: ContextVar[ToolCall | None] = ContextVar("serving", default=None)
+
+_METHOD = "tools/call"
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(ClientSession, "send_request", _send_request)
+    if not IS_VERSION_2:
+        patches.wrap(Server, "_handle_request", partial(_handle_request_1, patches))
+        patches.wrap(Server, "_make_error_result", note_swallowed)
+    else:
+        from mcp.server.mcpserver import MCPServer
+        from mcp.server.runner import ServerRunner
+
+        patches.wrap(ServerRunner, "_compose_server_middleware", _compose_2)
+        patches.wrap(MCPServer, "call_tool", _call_tool_2)
+        ServerRunner._serialize  # noqa: B018
+
+
+def _send_request(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    request = args[0] if args else kwargs.get("request")
+    request = getattr(request, "root", request)
+    if getattr(request, "method", None) != _METHOD:
+        return wrapped(*args, **kwargs)
+    return _send_call(_fields(request.params), partial(wrapped, *args, **kwargs))
+
+
+async def _send_call(params: Mapping[str, Any], send: Callable[[], Awaitable[Any]]) -> Any:
+    try:
+        async with _call(_CLIENT, params) as call:
+            result = await send()
+            call.safely(_settle, call, result)
+    except GuardrailViolation as refused:
+        if params.get("task"):  # the caller expects a task, which cannot stand for a refusal
+            raise
+        return _refusal(refused.refusal)
+    return result
+
+
+def _compose_2(wrapped: Any, runner: Any, args: Any, kwargs: Any) -> Any:
+    """The hook is innermost: inside the span, and after any middleware that changes arguments."""
+    inner = args[0] if args else kwargs["inner"]
+
+    def hooked(context: Any) -> Any:
+        if context.method != _METHOD:
+            return inner(context)
+
+        def refuse(text: str) -> Any:
+            return runner._serialize(_METHOD, context.protocol_version, _refusal(text))
+
+        return _serve(context.params or {}, partial(inner, context), refuse)
+
+    chain = wrapped(hooked)
+    if HOST_CALLS.get() is None:
+        return chain
+    return lambda context: _as_hosted(context.params or {}, partial(chain, context))
+
+
+def _handle_request_1(patches: Patches, wrapped: Any, server: Any, args: Any, kwargs: Any) -> Any:
+    """Handlers are looked up in a table, and can be replaced at any time."""
+    handler = server.request_handlers.get(types.CallToolRequest)
+    if handler is not None and getattr(handler, "patches", None) is not patches:
+
+        async def hooked(request: Any) -> Any:
+            if not patches.active:
+                return await handler(request)
+            params = _fields(request.params)
+            serve = partial(_serve, params, partial(handler, request), _refusal_1)
+            return await _as_hosted(params, serve)
+
+        hooked.patches = patches  # type: ignore[attr-defined]
+        server.request_handlers[types.CallToolRequest] = hooked
+    return wrapped(*args, **kwargs)
+
+
+async def _as_hosted(params: Mapping[str, Any], handle: Callable[[], Awaitable[Any]]) -> Any:
+    """Handle a request inside the host's own call, so that the two count once."""
+    host = (HOST_CALLS.get() or {}).get(mcp_calls.call_id_in(params.get("_meta")) or "")
+    if host is None:
+        return await handle()
+    agent = host.activity.scope
+    outer = None if agent is None else agent.own_span or agent.run.own_span
+    host.activate()
+    try:
+        if outer is None or host.activity.own_span is not None:
+            return await handle()
+        with trace.use_span(outer, record_exception=False, set_status_on_exception=False):
+            return await handle()  # the server's span is the call's, so it belongs in the agent's
+    finally:
+        host.deactivate()
+
+
+async def _serve(
+    params: Mapping[str, Any], handle: Callable[[], Awaitable[Any]], refuse: Callable[[str], Any]
+) -> Any:
+    call = _call(SOURCE, params)
+    token = _SERVING.set(call)
+    try:
+        async with call:
+            result = await handle()
+            if call.activity.outcome != "denied":
+                call.safely(_settle, call, result)
+                return result
+    except GuardrailViolation as refused:
+        return refuse(refused.refusal)
+    finally:
+        _SERVING.reset(token)
+    return refuse(GuardrailViolation.refusal)  # the SDK's own message would name the rule
+
+
+async def _call_tool_2(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return await wrapped(*args, **kwargs)
+    except Exception as error:
+        _note(error)
+        raise
+
+
+def note_swallowed(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps a function that makes an error result while a tool's exception is being handled."""
+    _note(sys.exception())
+    return wrapped(*args, **kwargs)
+
+
+def _note(error: BaseException | None) -> None:
+    """Keep the tool's own exception, which the SDK wraps and then reduces to text."""
+    while error and error.__cause__ and type(error).__module__.startswith("mcp.server."):
+        error = error.__cause__
+    if error is not None and (call := _SERVING.get()) is not None:
+        call.fail(error)
+
+
+def _call(source: Source, params: Mapping[str, Any]) -> ToolCall:
+    name, arguments = params.get("name"), params.get("arguments")
+    return ToolCall(
+        source,
+        name if isinstance(name, str) else None,
+        {} if arguments is None else arguments,
+        call_id=mcp_calls.call_id_in(params.get("_meta")),
+        mcp=True,
+    )
+
+
+def _fields(params: Any) -> Mapping[str, Any]:
+    """Typed parameters as on the wire, without copying the arguments."""
+    if params is None or isinstance(params, Mapping):
+        return params or {}
+    meta = getattr(params, "meta", None)
+    return {**vars(params), "_meta": getattr(meta, "model_extra", meta)}
+
+
+def _settle(call: ToolCall, result: Any) -> None:
+    if not isinstance(result, dict):
+        result = result.model_dump(by_alias=True, mode="json", exclude_none=True)
+    outcome = mcp_calls.outcome_of(result)
+    if outcome == "error":
+        call.fail(mcp_calls.text_of(result))
+    elif "code" in result and "content" not in result:  # a 1.x handler may return ErrorData
+        call.fail(result)
+    else:
+        call.result = result
+        if outcome == "deferred":
+            call.fail(None, outcome)
+
+
+def _refusal(text: str) -> Any:
+    return types.CallToolResult.model_validate(mcp_calls.error_result(text))
+
+
+def _refusal_1(text: str) -> Any:
+    envelope: Any = types.ServerResult  # in 2.x, which types are checked against, only a union
+    return envelope(_refusal(text))

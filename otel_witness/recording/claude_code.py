@@ -1,0 +1,95 @@
+"""What the input of a Claude Code hook says. Commands and the Agent SDK get the same input.
+
+This only reads. Pairing the start of a call or an agent with its end is left to the caller.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct
+
+from otel_witness.records.schema import Outcome
+
+MAIN_AGENT = "claude-code"
+"""The agent of a session that was not started with `--agent`."""
+
+_DELEGATING_TOOLS = ("Agent", "Task")
+_DEFAULT_SUBAGENT = "general-purpose"
+
+Kind = Literal[
+    "run_start", "run_end", "subagent_start", "subagent_end", "call_start", "call_end", "call_over"
+]
+"""`call_over` comes for every call of a batch. It ends one that started and got no `call_end`,
+which is how a denial shows. A call that never started had no such tool, or invalid input."""
+
+KINDS: dict[str, Kind] = {
+    "UserPromptSubmit": "run_start",
+    "Stop": "run_end",
+    "StopFailure": "run_end",
+    "SubagentStart": "subagent_start",
+    "SubagentStop": "subagent_end",
+    "PreToolUse": "call_start",
+    "PostToolUse": "call_end",
+    "PostToolUseFailure": "call_end",
+    "PostToolBatch": "call_over",
+}
+"""The hook events worth subscribing to."""
+
+
+class HookEvent(Struct):
+    kind: Kind
+    session_id: str | None
+    agent: str
+    agent_id: str | None
+    """Set for a sub-agent, and for what it does."""
+    tool: str | None = None
+    call_id: str | None = None
+    input: Any = UNSET
+    """The prompt, or the arguments. At a call's end, those that it ran with after any rewriting."""
+    counterparty: str | None = None
+    """The sub-agent that a call hands work to."""
+    in_process: bool = False
+    """The tool is one that a program on the Agent SDK serves itself."""
+    outcome: Outcome = "ok"
+    result: Any = UNSET
+    error: Any = None
+
+
+def read_hook(given: Mapping[str, Any]) -> list[HookEvent]:
+    """One event; or one for each call of a batch; or none if it is of no interest."""
+    name = given.get("hook_event_name", "")
+    if (kind := KINDS.get(name)) is None:
+        return []
+    agent_id = given.get("agent_id") or None
+    agent = given.get("agent_type") or (_DEFAULT_SUBAGENT if agent_id else MAIN_AGENT)
+    events = []
+    for part in given.get("tool_calls") or () if kind == "call_over" else (given,):
+        event = HookEvent(kind, given.get("session_id"), agent, agent_id)
+        if kind.startswith("call_"):
+            _read_call(event, part)
+        else:
+            event.input = part.get("prompt", UNSET)
+            event.result = part.get("last_assistant_message", UNSET)
+        if name.endswith("Failure"):
+            event.outcome = "cancelled" if part.get("is_interrupt") else "error"
+            event.error = part.get("error")
+        events.append(event)
+    return events
+
+
+def _read_call(event: HookEvent, part: Mapping[str, Any]) -> None:
+    event.tool, event.call_id = part.get("tool_name"), part.get("tool_use_id")
+    event.input = part.get("tool_input", UNSET)
+    event.in_process = (part.get("mcp_server") or {}).get("source") == "sdk"
+    if event.tool in _DELEGATING_TOOLS and isinstance(event.input, Mapping):
+        event.counterparty = str(event.input.get("subagent_type") or _DEFAULT_SUBAGENT)
+    if event.kind == "call_over":
+        event.outcome, event.error = "denied", part.get("tool_response")
+    else:
+        event.result = part.get("tool_response", UNSET)
+
+
+def denial(reason: str) -> dict[str, Any]:
+    """The answer to PreToolUse that refuses the call. To let it go on, answer nothing."""
+    decision = {"permissionDecision": "deny", "permissionDecisionReason": reason}
+    return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **decision}}
