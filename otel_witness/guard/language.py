@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from otel_witness.errors import UsageError
@@ -9,6 +10,7 @@ from otel_witness.extras import require
 
 _LITERAL = r"""[rR]?(?:'{3}.*?'{3}|"{3}.*?"{3}|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")"""
 _NAME = re.compile(rf"{_LITERAL}|//[^\n]*|(?<![\w.])([A-Za-z_]\w*)", re.DOTALL)
+_MATCHES = re.compile(rf"{_LITERAL}|//[^\n]*|(\.matches)\(", re.DOTALL)
 _CONSTANT_CALL = re.compile(
     rf"(?<=\.)matches\(\s*{_LITERAL}\s*\)|\bcalls\(\s*{_LITERAL}\s*,\s*{_LITERAL}\s*\)", re.DOTALL
 )
@@ -64,22 +66,22 @@ class Language:
     ) -> None:
         cel = require("cel_expr_python.cel", "guard")
         kind = cel.Type
+        search = cel.Overload("search", kind.BOOL, [kind.STRING] * 2, is_member=True, impl=_search)
+        functions = [cel.FunctionDecl("matches_", [search])]
+        for name, (function, arities) in counters.items():
+            overloads = [
+                cel.Overload(f"{name}_{n}", kind.INT, [kind.STRING] * n, impl=function)
+                for n in arities
+            ]
+            functions.append(cel.FunctionDecl(name, overloads))
+        require("re2", "guard")
         self._env = cel.NewEnv(
             variables={name: getattr(kind, of.upper()) for name, of in variables.items()},
             extensions=[
                 getattr(require(f"cel_expr_python.ext.ext_{name.lower()}", "guard"), f"Ext{name}")()
                 for name in _EXTENSIONS
             ],
-            functions=[
-                cel.FunctionDecl(
-                    name,
-                    [
-                        cel.Overload(f"{name}_{n}", kind.INT, [kind.STRING] * n, impl=function)
-                        for n in arities
-                    ],
-                )
-                for name, (function, arities) in counters.items()
-            ],
+            functions=functions,
         )
 
     def condition(self, source: str) -> Expression:
@@ -95,7 +97,10 @@ class Language:
 
     def _compile(self, source: str) -> Any:
         try:
-            return self._env.compile(source)
+            compiled = self._env.compile(source)
+            # The library compiles a pattern anew at each use, so `matches` is swapped for our own.
+            swapped = _MATCHES.sub(lambda found: ".matches_(" if found[1] else found[0], source)
+            return compiled if swapped == source else self._env.compile(swapped)
         except (RuntimeError, TypeError, ValueError) as error:
             raise UsageError(_explain(error)) from None
 
@@ -107,13 +112,30 @@ class Language:
         for constant in _CONSTANT_CALL.findall(source):
             probe = f"''.{constant}" if constant.startswith("matches") else constant
             try:
-                Expression(probe, self._env.compile(probe)).value({})
-            except RuntimeError:  # it was part of a string, and no call
+                Expression(probe, self._compile(probe)).value({})
+            except UsageError:  # it was part of a string, and no call
                 continue
             except Unevaluable as error:
                 if not str(error).endswith("is not known"):
                     raise UsageError(str(error)) from None
         return Expression(source, compiled)
+
+
+def _search(text: str, pattern: str) -> bool:
+    return _pattern(pattern).search(text.encode()) is not None
+
+
+@lru_cache(4096)
+def _pattern(pattern: str) -> Any:
+    """RE2, as CEL prescribes, whose time is linear in a text that a model may have written."""
+    re2 = require("re2", "guard")
+    options = re2.Options()
+    options.log_errors, options.never_capture = False, True
+    try:
+        return re2.compile(pattern.encode(), options)
+    except re2.error as error:
+        reason = error.args[0].decode(errors="replace")
+        raise ValueError(f"invalid regular expression: {reason}") from None
 
 
 def _explain(error: object) -> str:

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -105,3 +106,9 @@ def test_the_example():
     outcomes = [r["outcome"] for r in records("post_tool_use")]
     assert outcomes == ["ok", "denied", "ok", "ok", "denied", "ok", "denied"]
     assert otel_witness.verify().verdict == "valid"
+
+
+def test_the_rules_in_the_manual_load(rules_file):
+    manual = (ROOT / "docs" / "guards.md").read_text(encoding="utf-8")
+    blocks = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
+    assert cli("rules", "check", rules_file(*blocks)).stdout.startswith("5 rule(s)")

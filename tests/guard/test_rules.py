@@ -274,3 +274,14 @@ def test_a_file_as_windows_saves_it(rules_file):
     path.write_text(text, encoding="utf-16")
     with pytest.raises(UsageError, match="not UTF-8"):
         load_rules(path)
+
+
+def test_patterns_work_on_characters_and_leave_strings_alone(enforce):
+    enforce(rule("""arguments.s.matches('(?i)^É.$') || arguments.s == 'x.matches(' // .matches("""))
+    assert [runs("t", {"s": s}) for s in ("éß", "éßß", "x.matches(", 5)] == [0, 1, 0, 0]
+
+
+def test_a_rule_past_the_limit_on_loops_blocks(enforce):
+    enforce(rule("arguments.l.exists(n, n < 0)"), rule("arguments.l.exists(n, n > 1)", name="too"))
+    assert runs("t", {"l": [1] * 9000})
+    assert not runs("t", {"l": [1] * 11_000})
