@@ -90,7 +90,7 @@ class WitnessSpanProcessor(SpanProcessor):
         """What a live span describes or is inside, even if that was not known at its start."""
         notes = sdk.notes_of(span)
         view: Span | None = notes.get(self.tracker)
-        if view is None and span.end_time is None:
+        if view is None and span.end_time is None and sdk.will_end_in(span, self):
             attributes = sdk.attributes_of(span)
             if may_matter(span.name, attributes):
                 view = sdk.view(span, attributes)

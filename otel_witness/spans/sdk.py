@@ -115,6 +115,11 @@ def processors_of(provider: TracerProvider) -> tuple[SpanProcessor, ...]:
     return tuple(getattr(provider._active_span_processor, "_span_processors", ()))
 
 
+def will_end_in(span: Any, processor: SpanProcessor) -> bool:
+    """Whether `processor` will be told when this live span ends."""
+    return processor in getattr(getattr(span, "_span_processor", None), "_span_processors", ())
+
+
 def remove_processor(provider: TracerProvider, processor: SpanProcessor) -> None:
     """Removes it once: it may have been added twice."""
     kept = list(processors_of(provider))

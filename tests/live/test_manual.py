@@ -2,6 +2,7 @@ import asyncio
 import inspect
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
@@ -147,3 +148,9 @@ def test_spans_are_emitted_with_content_only_on_request(capture, monkeypatch):
     for text in "private prompt", "private currency", "over the limit":
         assert (text in tool.to_json() + agent.to_json()) == bool(capture)
     assert [d["span_id"] for d, _ in calls()] == [f"{tool.context.span_id:016x}"]
+
+
+def test_a_step_inside_a_span_of_a_provider_that_we_are_not_on():
+    with tool_span(TracerProvider(shutdown_on_exit=False).get_tracer("t"), "refund"):
+        refund(5)
+    assert [(d["capture"], o["outcome"]) for d, o in calls()] == [("before", "ok")]
