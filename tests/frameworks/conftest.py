@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-import otel_witness
 from tests.frameworks.facts import facts_of
 from tests.frameworks.variants import RULES, SCENARIOS
 from tests.support import CLI, ROOT
@@ -55,11 +54,3 @@ class Reports:
 @pytest.fixture(scope="session")
 def reports(request, tmp_path_factory):
     return Reports(request.session, tmp_path_factory)
-
-
-@pytest.fixture
-def hooked(home):
-    """Instruments the test's own process, for what is particular to one framework."""
-    otel_witness.instrument(home)
-    yield
-    otel_witness.uninstrument()

@@ -10,12 +10,8 @@ from agents.testing import ScriptedModel, assistant_message, function_call
 from openai.types.responses import ResponseCustomToolCall, ResponseFunctionWebSearch
 from pydantic import AfterValidator
 
-import otel_witness
+from tests.frameworks.hooked import REFUSAL, block, hooked  # noqa: F401
 from tests.support import calls, records
-
-pytestmark = pytest.mark.usefixtures("hooked")
-
-REFUSAL = otel_witness.GuardrailViolation.refusal
 
 
 @pytest.fixture(autouse=True)
@@ -40,12 +36,6 @@ def run(agent, given="go", **options):
 
 def outcomes():
     return [(d["agent"], d["tool"], outcome["outcome"]) for d, outcome in calls()]
-
-
-def block(home, tool):
-    rules = home.with_name("rules.toml")
-    rules.write_text(f"[[rule]]\nname = 'no'\nwhen = 'tool == \"{tool}\"'\naction = 'block'\n")
-    otel_witness.instrument(home, rules=rules)
 
 
 def test_arguments_are_those_that_the_body_gets_and_are_validated_once():
@@ -100,7 +90,7 @@ def test_an_agent_used_as_a_tool_is_handed_its_input():
 
 
 def test_a_blocked_handoff_leaves_the_first_agent_in_charge(home):
-    block(home, "transfer_to_billing")
+    block(home, 'tool == "transfer_to_billing"')
     triage = agent_that(asks("transfer_to_billing"), handoffs=[agent_that(name="billing")])
     assert run(triage).last_agent is triage
     assert REFUSAL in str(triage.model.last_call.input)
@@ -135,7 +125,9 @@ ACTIONS = {
 
 @pytest.mark.parametrize("outcome", ["ok", "error", "denied"])
 @pytest.mark.parametrize("name", ACTIONS)
-def test_the_other_local_tools(name, outcome, home):
+def test_the_other_local_tools(name, outcome, home, caplog):
+    caplog.set_level("CRITICAL", "openai.agents")  # it logs the failure
+    caplog.handler.setLevel(0)
     make, item = ACTIONS[name]
     on_disk = []
 
@@ -146,7 +138,7 @@ def test_the_other_local_tools(name, outcome, home):
         return "fine"
 
     if outcome == "denied":
-        block(home, name)
+        block(home, f'tool == "{name}"')
     if isinstance(item, dict):
         item = item | {"id": "i", "call_id": "c", "status": "completed"}
     triage = agent_that(item, tools=[make(body)])

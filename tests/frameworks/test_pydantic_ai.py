@@ -15,9 +15,8 @@ from pydantic_ai.messages import (
 from pydantic_ai.models.function import FunctionModel
 
 import otel_witness
+from tests.frameworks.hooked import hooked  # noqa: F401
 from tests.support import calls, records
-
-pytestmark = pytest.mark.usefixtures("hooked")
 
 
 def agent_that(*turns, name="triage", **options):
