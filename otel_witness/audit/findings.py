@@ -1,5 +1,6 @@
 """What verification finds."""
 
+from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
@@ -27,6 +28,20 @@ def worst(*verdicts: Verdict) -> Verdict:
     return min(verdicts, key=list(EXIT_CODES).index)
 
 
+def moment(seconds: int) -> str:
+    try:
+        return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+    except (ValueError, OverflowError, OSError):
+        return f"{seconds} seconds after 1970"
+
+
+class Cosigning(msgspec.Struct):
+    """The first `records` records existed by `time`, in seconds since 1970."""
+
+    records: int
+    time: int
+
+
 class JournalReport(msgspec.Struct):
     journal: str
     path: str
@@ -44,6 +59,21 @@ class JournalReport(msgspec.Struct):
     gaps: list[Record] = []
     rollback_checked: bool = False
     notes: list[str] = []
+    rollback: list[str] = []
+    """What was and was not checked about rollback, in words."""
+    witnessed: int = 0
+    """How many records the quorum has cosigned."""
+    witnessed_by: list[Cosigning] = []
+    """Each step by which that number grew, earliest first."""
+    witnesses: dict[str, Cosigning] = {}
+    """The most that each witness of the policy has cosigned."""
+    revoked_at: int | None = None
+    successor: str | None = None
+    """The vkey of the journal that follows this one, as its `rotation` record has it."""
+
+    def existed_by(self, seq: int) -> int | None:
+        """The earliest time by which the quorum shows that a record existed."""
+        return next((step.time for step in self.witnessed_by if seq < step.records), None)
 
     def lower(self, verdict: Verdict, message: str, seq: int | None = None) -> None:
         """Record a problem. A verdict can only get worse."""
@@ -60,6 +90,8 @@ class Report(msgspec.Struct):
     calls: int
     """A call that several journals recorded counts once."""
     journals: list[JournalReport]
+    missing_checked: bool = False
+    """Whether witnesses confirmed which journals the trusted keys have."""
 
     @property
     def exit_code(self) -> int:

@@ -4,25 +4,32 @@ from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from contextlib import closing, suppress
-from typing import NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from otel_witness.audit.contents import Contents, Progress
 from otel_witness.audit.evidence import Evidence, find_evidence
 from otel_witness.audit.findings import JournalReport, Report, worst
-from otel_witness.audit.inputs import PublicKey, public_keys, saved_checkpoints
+from otel_witness.audit.inputs import Notes, PublicKey, saved_checkpoints
+from otel_witness.audit.past import Past
 from otel_witness.audit.scan import call_key
+from otel_witness.audit.trust import Checked, Trust
 from otel_witness.errors import EvidenceError, UsageError
 from otel_witness.journal.checkpoints import SignedCheckpoint
-from otel_witness.journal.keys import Signer, own_signers
+from otel_witness.journal.cosigned import Cosigned
 from otel_witness.journal.layout import StrPath, find_home
+from otel_witness.journal.segments import is_journal
 from otel_witness.records.schema import FORMAT, Record
 from otel_witness.tlog.note import VerifierKey
 
+if TYPE_CHECKING:
+    from otel_witness.audit.asking import Inquiry
+
 
 class _Task(NamedTuple):
-    given: set[bytes]
-    own: list[Signer]
+    trust: Trust
     saved: list[SignedCheckpoint]
+    inquiry: "Inquiry | None"
     several: bool
     progress: Progress | None
     workers: Executor | None
@@ -32,32 +39,64 @@ def verify(
     path: StrPath | None = None,
     keys: Iterable[PublicKey] | PublicKey = (),
     *,
-    checkpoints: Iterable[StrPath | bytes] | StrPath | bytes = (),
+    checkpoints: Notes = (),
+    trust: StrPath | None = None,
+    min_witnesses: int | None = None,
+    ask_witnesses: bool = False,
+    revocations: Notes = (),
     home: StrPath | None = None,
     progress: Progress | None = None,
     workers: Executor | None = None,
 ) -> Report:
     """Verify a journal or a folder of them; by default, the home's.
 
-    Trusts `keys` or, without any, the key of the verifier's own home. Bad evidence gives a verdict.
-    UsageError means that there was nothing to verify, or that a key or checkpoint is unreadable.
+    Trusts `keys` and the logs of the policy `trust` or, without any, the key of the verifier's own
+    home. No witness is contacted without `ask_witnesses`. Bad evidence gives a verdict.
+    UsageError means that there was nothing to verify, or that something given is unreadable.
     """
     own_home = find_home(home)
-    given, saved = public_keys(keys), saved_checkpoints(checkpoints)
+    if trust is None and (ask_witnesses or min_witnesses):
+        raise UsageError("witnesses are known by their keys: give a trust policy with --trust")
+    trusted = Trust(keys, trust, min_witnesses, revocations, own_home)
+    saved = saved_checkpoints(checkpoints)
     journals = find_evidence(path, own_home)
-    task = _Task(given, own_signers(own_home), saved, len(journals) > 1, progress, workers)
-    found = [_verify_journal(journal, task) for journal in journals]
-    reports = [report for report, _ in found]
-    calls = _reconcile(found)
+    whole, inquiry = _is_collection(path, journals), None
+    if ask_witnesses:
+        from otel_witness.audit.asking import Inquiry
+
+        # Ask first and read afterwards, so that a live journal is never behind the answers.
+        inquiry = Inquiry(trusted, journals, whole=whole)
+        journals = find_evidence(path, own_home) if whole else journals
+    task = _Task(trusted, saved, inquiry, len(journals) > 1, progress, workers)
+    checked = [_verify_journal(journal, task) for journal in journals]
+    # 7. The key is trusted and not revoked, rotations link up, and the quorum is met.
+    trusted.judge(checked, whole=whole)
+    reports = [one.report for one in checked]
+    calls = _reconcile([(one.report, one.contents) for one in checked])
+    # 8. No journal that was seen earlier is missing.
     reports += _missing_journals(saved, reports)
+    reports += inquiry.missing(reports) if inquiry else []
     verdict = worst(*(report.verdict for report in reports))
-    return Report(verdict, all(report.rollback_checked for report in reports), calls, reports)
+    rollback_checked = all(report.rollback_checked for report in reports)
+    return Report(verdict, rollback_checked, calls, reports, bool(inquiry and inquiry.is_complete))
 
 
-def _verify_journal(journal: Evidence, task: _Task) -> tuple[JournalReport, Contents]:
-    report, contents = JournalReport(journal.name, str(journal)), Contents()
+def _is_collection(path: StrPath | None, journals: list[Evidence]) -> bool:
+    """Whether `path` stands for all of an owner's journals, so that an absent one is missing."""
+    if path is None:
+        return True
+    where = Path(path).expanduser()
+    if where.exists():
+        return where.is_dir() and not is_journal(where)
+    return len(journals) > 1 or where.name != journals[0].name
+
+
+def _verify_journal(journal: Evidence, task: _Task) -> Checked:
+    report = JournalReport(journal.name, str(journal))
+    found = Checked(journal, report)
     try:
-        # 1. Read the checkpoint, then the record that names the journal's format, origin and key.
+        # 1. Read the checkpoints, then the record that names the format, origin and key.
+        kept = Cosigned(journal.folder)
         try:
             signed = journal.checkpoint()
         except EvidenceError as error:
@@ -69,31 +108,38 @@ def _verify_journal(journal: Evidence, task: _Task) -> tuple[JournalReport, Cont
         # 2. Follow the chain and every link, and work out the root at each size that matters.
         saved = [one for one in task.saved if one.checkpoint.origin == checkpoint.origin]
         sizes = [checkpoint.size, *(one.checkpoint.size for one in saved)]
-        contents = journal.contents(
+        sizes += [one.size for one in kept.kept]
+        sizes += task.inquiry.sizes(checkpoint.origin) if task.inquiry else []
+        found.contents = contents = journal.contents(
             header, sizes, with_keys=task.several, progress=task.progress, workers=task.workers
         )
         report.records, report.calls = contents.end - contents.first, contents.calls
         problem = contents.problem
         if problem is not None and not (contents.unreadable and contents.end >= checkpoint.size):
             report.lower("invalid", problem.message, problem.seq)
-            return report, contents
+            return found
 
         # 3. The checkpoint is this journal's, is signed by its key, and has these records' root.
         key = _check_checkpoint(signed, header, contents, report)
         if report.verdict == "invalid":
-            return report, contents
-        # 4. That key is one that the verifier trusts.
-        _check_trust(key, task, report)
-        # 5. Nothing seen earlier is contradicted.
+            return found
+        # 4. Nothing that the verifier saved, or that a witness cosigned, is contradicted.
+        past = Past(key, contents, task.trust.policy, report)
         for one in saved:
-            _check_saved(one, key, contents, report)
+            past.check_saved(one)
+        past.check_kept(signed, kept)
+        if task.inquiry:
+            task.inquiry.check(past)
+        # 5. Work out how much the quorum has cosigned, and when.
+        past.summarize(asked=task.inquiry is not None)
         # 6. Nothing is missing or unsigned.
         _check_tail(journal, signed, contents, task, report)
         _read_notable(contents, report)
         report.open_calls = contents.open_calls()
+        found.key, found.header = key, header
     except EvidenceError as error:
         report.lower("invalid", str(error))
-    return report, contents
+    return found
 
 
 def _read_header(journal: Evidence) -> Record:
@@ -134,35 +180,6 @@ def _check_checkpoint(
     return key
 
 
-def _check_trust(key: VerifierKey, task: _Task, report: JournalReport) -> None:
-    if task.given:
-        if key.public_key not in task.given:
-            report.lower("invalid", "it is signed by a key other than those given")
-    elif all(signer.public_key != key.public_key for signer in task.own):
-        whose = "a key that is not this home's" if task.own else "a key that nothing vouches for"
-        report.lower("unpinned", f"it is signed by {whose}. Get the owner's key, and give --key")
-
-
-def _check_saved(
-    saved: SignedCheckpoint, key: VerifierKey, contents: Contents, report: JournalReport
-) -> None:
-    size, root = saved.checkpoint.size, saved.checkpoint.root
-    try:
-        saved.note.check(key)
-    except EvidenceError:
-        report.lower("diverged", f"the checkpoint given, of size {size}, is not signed by its key")
-        return
-    if size < contents.first:
-        report.notes.append(f"The checkpoint of size {size} covers only records since pruned.")
-        return
-    report.rollback_checked = True
-    if size > contents.end:
-        was = f"it had {size} records, and now has {contents.end}"
-        report.lower("diverged", f"it was rolled back: {was}", contents.end)
-    elif contents.roots.get(size) != root:
-        report.lower("diverged", f"it was rewritten: its first {size} records are not those saved")
-
-
 def _check_tail(
     journal: Evidence,
     signed: SignedCheckpoint,
@@ -187,7 +204,7 @@ def _is_authentic(
 ) -> bool:
     key = VerifierKey.parse(journal.header().key or "").public_key
     with suppress(EvidenceError, OSError):
-        vault = journal.payloads(signed, [one for one in task.own if one.public_key == key])
+        vault = journal.payloads(signed, [one for one in task.trust.own if one.public_key == key])
         if vault is not None:
             with closing(vault):
                 return vault.read(contents.end - 1, contents.last_leaf) is not None
@@ -203,7 +220,7 @@ def _read_notable(contents: Contents, report: JournalReport) -> None:
             report.lower("incomplete", what, record.seq)
         elif record.event == "journal_open" and record.seq:
             report.lower("invalid", f"record {record.seq} opens the journal again", record.seq)
-        elif record.event == "journal_open" and record.previous:
+        elif record.event == "journal_open" and record.previous and record.reason != "rotated":
             report.notes.append(f"It succeeds {record.previous} (reason: {record.reason}).")
         elif record.event == "repair":
             report.notes.append(f"Record {record.seq} repairs a torn line of {record.count} bytes.")

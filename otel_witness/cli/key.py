@@ -1,10 +1,19 @@
 """`otel-witness key`."""
 
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 import click
 
-from otel_witness.cli.common import home_option, json_option, print_json
-from otel_witness.journal.keys import home_signer, key_from_environment, public_vkey
-from otel_witness.journal.layout import find_home
+from otel_witness.cli.common import Moment, home_option, json_option, plain, print_json
+from otel_witness.errors import UsageError
+from otel_witness.journal.keys import current_signer, key_from_environment, public_vkey
+from otel_witness.journal.layout import Place, find_home, folder_name, places
+
+if TYPE_CHECKING:
+    from otel_witness.upkeep.rotate import Rotation
 
 
 @click.group("key")
@@ -14,12 +23,107 @@ def command() -> None:
 
 
 @command.command("show")
+@click.option(
+    "--journal",
+    metavar="NAME",
+    help="Print the key under this journal's origin, as other witnesses and tools need it.",
+)
 @json_option
 @home_option
-def show(as_json: bool) -> None:
+def show(journal: str | None, as_json: bool) -> None:
     """Print the public key, for an auditor's --key. A home with no key yet gets one."""
-    vkey = str(public_vkey(key_from_environment() or home_signer(find_home())))
+    home = find_home()
+    vkey = _journal_key(home, journal) if journal else str(public_vkey(current_signer(home)))
     if as_json:
         print_json({"key": vkey})
     else:
-        click.echo(vkey)
+        click.echo(plain(vkey))
+
+
+def _journal_key(home: Path, name: str) -> str:
+    from otel_witness.journal.segments import Segments
+
+    known = places(home)
+    for place in (Place(home, name), Place(home, folder_name(name))):
+        if place in known:
+            return Segments(place.public).header().key or ""
+    names = ", ".join(place.name for place in known) or "none"
+    raise UsageError(f"{home} has no journal {name!r}; it has {names}")
+
+
+@command.command("rotate")
+@click.option("--new-key", metavar="KEY", help="A key file or pkcs11: URI. [default: a fresh key]")
+@click.option("--finish", is_flag=True, help="Only end journals begun since with a retired key.")
+@json_option
+@home_option
+def rotate(new_key: str | None, finish: bool, as_json: bool) -> None:
+    """Move to a new key. Each journal ends, and names its successor. Writers may keep running.
+
+    Run it again to finish a rotation that was cut off. Exits with 1 if a journal was left open.
+    """
+    from otel_witness.upkeep.rotate import rotate
+
+    if new_key and finish:
+        raise click.UsageError("--finish keeps the current key, so it takes no --new-key")
+    done = rotate(new_key=new_key, finish=finish)
+    if as_json:
+        print_json(done)
+    else:
+        _describe(done)
+    sys.exit(bool(done.left))
+
+
+def _describe(done: "Rotation") -> None:
+    lines = ["Finished a rotation that had been cut off."] if done.resumed else []
+    lines += [f"{old}: ended, and goes on in {new}" for old, new in done.successors.items()]
+    lines += [f"{name}: left as it is, because {why}" for name, why in done.left.items()]
+    lines += [
+        f"The key is now {done.key}",
+        f"Earlier keys are in {find_home() / 'keys'}, since their vaults need them.",
+        "Give the new key to auditors and witnesses, then run `witness submit`.",
+    ]
+    given = key_from_environment()
+    if given is not None and str(public_vkey(given)) != done.key:
+        lines.append(
+            "Writers go on with OTEL_WITNESS_KEY until you change it and restart them. "
+            "Then run `key rotate --finish`."
+        )
+    click.echo("\n".join(map(plain, lines)))
+
+
+@command.command("revoke")
+@click.argument("key", required=False)
+@click.option("--since", type=Moment(), help="When it may have been taken. [default: now]")
+@click.option("--reason", help="Why. It is public.")
+@click.option("--out", type=click.Path(dir_okay=False), help="Also write the statement here.")
+@json_option
+@home_option
+def revoke(
+    key: str | None, since: datetime | None, reason: str | None, out: str | None, as_json: bool
+) -> None:
+    """State that KEY counts only for what was witnessed before now. This cannot be undone.
+
+    KEY is a public key, and may be left out if there is only one. If it is the home's current
+    key, that is rotated too.
+    """
+    from otel_witness.audit.findings import moment
+    from otel_witness.upkeep.rotate import revocation_file, revoke, rotate
+
+    home = find_home()
+    revocation = revoke(key, since=since, reason=reason)
+    in_use = public_vkey(current_signer(home)) == revocation.key
+    rotation = rotate() if in_use and key_from_environment() is None else None
+    file = revocation_file(home, revocation)
+    if out:
+        Path(out).write_bytes(bytes(revocation.note))
+    if as_json:
+        found = {"key": str(revocation.key), "time": revocation.time, "file": str(file)}
+        print_json(found | {"rotation": rotation})
+    else:
+        click.echo(f"Revoked {revocation.key} as of {moment(revocation.time)}.")
+        click.echo(plain(f"Send {out or file} to your auditors, for `verify --revocation`."))
+        if rotation is not None:
+            _describe(rotation)
+    if in_use and rotation is None:
+        warning = "OTEL_WITNESS_KEY is the revoked key. Run `key rotate --new-key`, and change it."
+        click.echo(f"otel-witness: {warning}", err=True)

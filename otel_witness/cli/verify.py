@@ -4,10 +4,11 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import click
 
-from otel_witness.audit.findings import EXIT_CODES, JournalReport, Report, Verdict
+from otel_witness.audit.findings import EXIT_CODES, JournalReport, Report, Verdict, moment
 from otel_witness.audit.verifier import verify
 from otel_witness.cli.common import clock, home_option, json_option, plain, print_json, progress
 
@@ -32,11 +33,24 @@ _MEANINGS: dict[Verdict, str] = {
 @click.option(
     "--checkpoint", "checkpoints", multiple=True, metavar="FILE", help="A checkpoint saved earlier."
 )
+@click.option("--trust", metavar="FILE", help="A policy: trusted keys, witnesses and a quorum.")
+@click.option(
+    "--min-witnesses",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Any N of the policy's witnesses are the quorum.",
+)
+@click.option(
+    "--ask-witnesses",
+    is_flag=True,
+    help="Contact the policy's witnesses, to notice a rollback or a missing journal.",
+)
+@click.option(
+    "--revocation", "revocations", multiple=True, metavar="FILE", help="What `key revoke` wrote."
+)
 @json_option
 @home_option
-def command(
-    path: str | None, keys: tuple[str, ...], checkpoints: tuple[str, ...], as_json: bool
-) -> None:
+def command(path: str | None, keys: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Check the journals at PATH, or else the home's.
 
     \b
@@ -48,11 +62,11 @@ def command(
         ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as workers,
         progress("Verifying records") as advance,
     ):
-        report = verify(path, keys, checkpoints=checkpoints, progress=advance, workers=workers)
+        report = verify(path, keys, progress=advance, workers=workers, **options)
     if as_json:
         print_json(report)
     else:
-        _print(report)
+        _print(report, asked=options["ask_witnesses"])
     sys.exit(report.exit_code)
 
 
@@ -62,15 +76,27 @@ def _styled(verdict: Verdict) -> str:
     )
 
 
-def _print(report: Report) -> None:
+def _print(report: Report, *, asked: bool) -> None:
     for journal in report.journals:
         click.echo(f"{plain(journal.journal)}: {_styled(journal.verdict)}")
         for line in _details(journal):
             click.echo(f"  {plain(line)}")
     if report.rollback_checked:
         click.echo("Rollback was checked.")
+    elif asked or any(journal.rollback_checked for journal in report.journals):
+        names = ", ".join(one.journal for one in report.journals if not one.rollback_checked)
+        click.echo(plain(f"Rollback was not checked for {names}."))
     else:
-        click.echo("Rollback was not checked: that needs --checkpoint or --trust.")
+        click.echo(
+            "Rollback was not checked: that needs --checkpoint, or --trust and --ask-witnesses."
+        )
+    if report.missing_checked:
+        click.echo("The witnesses' lists of journals were checked for any that is missing.")
+    elif asked:
+        click.echo(
+            "Missing journals were not checked: that needs a folder of journals, "
+            "and enough witnesses that list theirs."
+        )
     click.echo(f"Verdict: {_styled(report.verdict)} ({_MEANINGS[report.verdict]})")
 
 
@@ -78,8 +104,16 @@ def _details(journal: JournalReport) -> list[str]:
     lines = _some([f"Problem: {problem.message}" for problem in journal.problems])
     if journal.key:
         lines.append(f"{journal.records:,} records, {journal.calls:,} tool calls")
+    if journal.witnessed_by:
+        last = journal.witnessed_by[-1]
+        lines.append(f"A quorum had witnessed the first {last.records:,} by {moment(last.time)}")
+    lines += [
+        f"Witness {name} cosigned {most.records:,} records at {moment(most.time)}"
+        for name, most in journal.witnesses.items()
+    ]
     return (
         lines
+        + _some(journal.rollback)
         + _some(journal.notes)
         + _some(
             [

@@ -1,5 +1,6 @@
 """Signing keys: the home's own, one given in a setting, or any object that can sign."""
 
+import logging
 import os
 import re
 from base64 import b64decode
@@ -33,6 +34,12 @@ class Signer(Protocol):
     def sign(self, message: bytes, /) -> bytes: ...
 
 
+@runtime_checkable
+class Storable(Protocol):
+    def key_text(self) -> str:
+        """What a key file holds, for `load_signer` to give this key again. It is a secret."""
+
+
 KeySource = Signer | Ed25519PrivateKey | bytes | str | os.PathLike[str]
 
 
@@ -40,6 +47,9 @@ class LocalSigner:
     def __init__(self, key: Ed25519PrivateKey) -> None:
         self._key = key
         self.public_key = key.public_key().public_bytes_raw()
+
+    def key_text(self) -> str:
+        return self._key.private_bytes_raw().hex()
 
     def sign(self, message: bytes, /) -> bytes:
         return self._key.sign(message)
@@ -50,7 +60,7 @@ def public_vkey(signer: Signer) -> VerifierKey:
 
 
 def load_signer(source: KeySource, setting: str = "the key") -> Signer:
-    """Take a signer, a private key, a 32-byte seed, or text or a file that holds a key.
+    """Take a signer, a private key, a 32-byte seed, or text or a file that holds a key or URI.
 
     Errors name `setting` and never repeat the value, which may be a secret.
     """
@@ -61,7 +71,7 @@ def load_signer(source: KeySource, setting: str = "the key") -> Signer:
     if isinstance(source, str | os.PathLike):
         text = os.fspath(source).strip()
         if os.path.isfile(path := os.path.expanduser(text)):
-            text = read_key_file(Path(path))
+            text = read_key_file(Path(path)).strip()
         return _parse_private_key(text, setting)
     if isinstance(source, Signer) and isinstance(source.public_key, bytes):
         return source
@@ -72,11 +82,15 @@ def read_key_file(path: Path) -> str:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(MAX_KEY_FILE_BYTES + 1)
     if len(text) > MAX_KEY_FILE_BYTES:
-        raise UsageError(f"{path} is too large to be a key file")
-    return text.strip()
+        raise UsageError(f"{path} is too large to be a file of keys")
+    return text
 
 
 def _parse_private_key(text: str, setting: str) -> Signer:
+    if text[:7].lower() == "pkcs11:":
+        from otel_witness.journal.pkcs11 import open_token_key
+
+        return open_token_key(text, setting)
     if _HEX_SEED.fullmatch(text):
         return load_signer(bytes.fromhex(text))
     if _BASE64_SEED.fullmatch(text):
@@ -84,7 +98,7 @@ def _parse_private_key(text: str, setting: str) -> Signer:
     if "-----BEGIN" not in text:
         raise UsageError(
             f"{setting} is not a private key: give a 32-byte Ed25519 seed in hex or base64, "
-            "a PEM key, or the path of a file that holds one"
+            "a PEM key, a pkcs11: URI, or the path of a file that holds one"
         )
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives.serialization import load_pem_private_key
@@ -100,6 +114,11 @@ def _parse_private_key(text: str, setting: str) -> Signer:
 
 def key_file(home: Path) -> Path:
     return home / "keys" / "signing.key"
+
+
+def current_signer(home: Path) -> Signer:
+    """The key that a writer with no `key=` would use now."""
+    return key_from_environment() or home_signer(home)
 
 
 def new_key_text() -> bytes:
@@ -123,6 +142,14 @@ def home_signer(home: Path) -> Signer:
 def own_signers(home: Path) -> list[Signer]:
     """Every key at hand, the current one first. Reading never creates a key."""
     paths = sorted((home / "keys").glob("*.key"), key=lambda path: path != key_file(home))
-    stored = [load_signer(path, str(path)) for path in paths]
+    stored = []
+    for path in paths:
+        try:
+            stored.append(load_signer(path, str(path)))
+        except (UsageError, FileNotFoundError) as error:
+            if path == key_file(home):
+                raise
+            if path.exists():  # an earlier key's token may be gone, which must not stop the rest
+                logging.getLogger("otel_witness").warning("otel-witness skips a key: %s", error)
     given = key_from_environment()
     return [given, *stored] if given else stored

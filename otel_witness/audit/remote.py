@@ -1,0 +1,130 @@
+"""Talks to witnesses over HTTP, for those who submit and those who verify."""
+
+import ssl
+import sys
+import threading
+import time
+import urllib.request
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
+from http.client import HTTPException
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from otel_witness.errors import UsageError, WitnessError
+from otel_witness.tlog.note import Note
+from otel_witness.tlog.policy import Policy, Witness
+from otel_witness.tlog.submission import Submission
+
+MAX_ANSWER_BYTES = 8 << 20
+
+
+class Unavailable(WitnessError):
+    """A witness gave no usable answer. Trying again may help."""
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+
+    def size(self) -> int:
+        """What a 409 says that the witness last cosigned."""
+        digits = self.body.strip()
+        if not digits.isdigit() or len(digits) > 19:
+            raise Unavailable("it answered 409 without a size")
+        return int(digits)
+
+    def on(self, text: str) -> Note:
+        """The lines of a 200, under the checkpoint that was sent."""
+        return Note(text, Note.parse(b"-\n\n" + self.body).signatures)
+
+    def __str__(self) -> str:
+        said = self.body[:200].decode(errors="replace").partition("\n")[0].strip()
+        return f"{self.status} {said if said.isprintable() else ascii(said)}".strip()
+
+
+class Remote(NamedTuple):
+    """One URL, and the witnesses of a policy that are there. Hashable."""
+
+    url: str
+    witnesses: tuple[Witness, ...]
+
+    def __str__(self) -> str:
+        return ", ".join(witness.name for witness in self.witnesses)
+
+    def add_checkpoint(self, submission: Submission, deadline: float) -> Answer:
+        return self.request("add-checkpoint", deadline, bytes(submission))
+
+    def request(self, path: str, deadline: float, body: bytes | None = None) -> Answer:
+        """`deadline` is on the monotonic clock. An overloaded or failing witness is Unavailable."""
+        timeout = deadline - time.monotonic()
+        if timeout <= 0:
+            raise Unavailable("there was no time left to ask it")
+        headers = {"User-Agent": "otel-witness", "Content-Type": "text/plain; charset=utf-8"}
+        request = urllib.request.Request(f"{self.url}/{path}", body, headers)
+        try:
+            with _untraced(), _opener(request.type).open(request, timeout=timeout) as response:
+                answer = Answer(response.status, response.read(MAX_ANSWER_BYTES))
+                wait = response.headers.get("Retry-After", "")[:9]
+        except (OSError, HTTPException, ValueError) as error:
+            raise Unavailable(f"it cannot be reached: {getattr(error, 'reason', error)}") from None
+        if answer.status in (408, 429) or answer.status >= 500:
+            raise Unavailable(f"it answered {answer}", int(wait) if wait.isdecimal() else 0)
+        return answer
+
+
+def remotes(policy: Policy) -> list[Remote]:
+    """The witnesses that have a URL. There must be one."""
+    found: dict[str, list[Witness]] = {}
+    for witness in policy.witnesses:
+        if witness.url is not None:
+            if not _is_http(witness.url):
+                raise UsageError(f"the URL of witness {witness.name} is not an http or https URL")
+            found.setdefault(witness.url.rstrip("/"), []).append(witness)
+    if not found:
+        raise UsageError("no witness in the trust policy has a URL: write `witness NAME VKEY URL`")
+    return [Remote(url, tuple(witnesses)) for url, witnesses in found.items()]
+
+
+def _is_http(url: str) -> bool:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    return False
+
+
+def with_each(some: Iterable[Remote], task: Callable[[Remote], object], deadline: float) -> None:
+    """Run `task` for all at once, so that a slow one delays no other. Waits until the deadline."""
+    threads = []
+    for remote in some:
+        thread = threading.Thread(target=task, args=[remote], name="otel-witness", daemon=True)
+        try:
+            thread.start()
+            threads.append(thread)
+        except RuntimeError:  # out of threads, or the interpreter is finishing
+            task(remote)
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+@cache
+def _opener(scheme: str) -> urllib.request.OpenerDirector:
+    """Follows no redirect: only the hosts in the policy are ever contacted."""
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(urllib.request.ProxyHandler())
+    opener.add_handler(urllib.request.HTTPHandler())
+    if scheme == "https":
+        opener.add_handler(urllib.request.HTTPSHandler(context=ssl.create_default_context()))
+    opener.add_handler(urllib.request.UnknownHandler())
+    return opener
+
+
+def _untraced() -> AbstractContextManager[object]:
+    """Where urllib is instrumented, our requests must add no spans to the user's traces."""
+    utils = sys.modules.get("opentelemetry.instrumentation.utils")
+    return utils.suppress_instrumentation() if utils else nullcontext()

@@ -1,0 +1,1 @@
+"""The two sides of c2sp.org/tlog-witness: collecting cosignatures, and being a witness."""

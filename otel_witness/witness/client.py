@@ -1,0 +1,226 @@
+"""Shows witnesses each journal's newest checkpoint, and keeps their cosignatures."""
+
+import time
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Literal
+
+import msgspec
+
+from otel_witness.audit.inputs import read_policy
+from otel_witness.audit.remote import Answer, Remote, Unavailable, remotes, with_each
+from otel_witness.errors import EvidenceError
+from otel_witness.journal import cosigned
+from otel_witness.journal.checkpoints import SignedCheckpoint
+from otel_witness.journal.layout import CHECKPOINT, Place, StrPath, find_home
+from otel_witness.journal.own import places_at
+from otel_witness.journal.tree import StoredTree
+from otel_witness.tlog.cosignature import cosigned_at
+from otel_witness.tlog.merkle import Range
+from otel_witness.tlog.note import Note, Signature
+from otel_witness.tlog.policy import Policy
+from otel_witness.tlog.proofs import check_consistency, prove_consistency
+from otel_witness.tlog.submission import Submission
+
+TIMEOUT = 10.0
+
+_CONFLICTS = 4
+_TRY_LATER = ("unavailable", "overtaken")
+
+Status = Literal["cosigned", "overtaken", "unavailable", "refused", "diverged"]
+
+
+class Reply(msgspec.Struct):
+    """`overtaken`: it has a newer checkpoint of this history. `diverged`: it has another."""
+
+    witness: str
+    status: Status
+    detail: str = ""
+    retry_after: float = 0
+
+
+class Round(msgspec.Struct):
+    journal: str
+    size: int = 0
+    witnessed: bool = False
+    """Whether the checkpoint of this size has its quorum."""
+    replies: list[Reply] = []
+    problem: str | None = None
+    """Why the journal could not be shown to anyone."""
+
+    @property
+    def diverged(self) -> bool:
+        return self.problem is not None or any(one.status == "diverged" for one in self.replies)
+
+    @property
+    def worth_retrying(self) -> bool:
+        return any(reply.status in _TRY_LATER for reply in self.replies)
+
+
+def submit(
+    trust: StrPath,
+    path: StrPath | None = None,
+    *,
+    home: StrPath | None = None,
+    timeout: float = TIMEOUT,
+) -> list[Round]:
+    """One round for each journal at `path`, or else the home's. It needs no private key."""
+    client, found = Client(read_policy(trust)), places_at(path, find_home(home))
+    rounds = client.submit(found, timeout)
+    overtaken = [
+        index
+        for index, one in enumerate(rounds)
+        if any(reply.status == "overtaken" for reply in one.replies)
+    ]
+    again = client.submit([found[index] for index in overtaken], timeout)
+    for index, one in zip(overtaken, again, strict=True):
+        rounds[index] = one
+    return rounds
+
+
+class _Offer:
+    """One checkpoint, so that every witness of a round signs the same."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        signed = SignedCheckpoint.read(place.public / CHECKPOINT)
+        self.checkpoint = signed.checkpoint
+        lines = signed.note.signatures
+        # The journal's own two lines share one value. Witnesses need only the first.
+        own = tuple(line for line in lines if line.value == lines[0].value)
+        self.note = Note(signed.note.text, own)
+        self.newest = cosigned.Cosigned(place.public).newest()
+        self.replies: dict[Remote, Reply] = {}
+
+    @cached_property
+    def _tree(self) -> StoredTree:
+        return StoredTree.at(self.place.public, self.checkpoint)
+
+    def submission(self, old_size: int) -> Submission:
+        tree, proof = self._tree, []
+        if old_size:
+            try:
+                proof = self._prove(tree, old_size)
+            except EvidenceError:  # a wrong cache must not make this journal look forked
+                proof = self._prove(StoredTree(self.place.public, cached=False), old_size)
+        return Submission(old_size, tuple(proof), Note(self.note.text, self.note.signatures[:1]))
+
+    def _prove(self, tree: StoredTree, old_size: int) -> list[bytes]:
+        size, root = self.checkpoint.size, self.checkpoint.root
+        proof = prove_consistency(tree.node, old_size, size)
+        check_consistency(old_size, Range.read(tree.node, old_size).root(), size, root, proof)
+        return proof
+
+    def last_kept(self, remote: Remote) -> int:
+        """The size that the witness probably holds. A 409 corrects it."""
+        if self.newest is None or not all(
+            self.newest.note.signatures_of(witness.key) for witness in remote.witnesses
+        ):
+            return 0
+        return self.newest.checkpoint.size
+
+
+class Client:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.remotes = remotes(policy)
+
+    def submit(
+        self,
+        places: Iterable[Place],
+        timeout: float,
+        *,
+        within: float | None = None,
+        resting: Iterable[Remote] = (),
+        only_new: bool = False,
+    ) -> list[Round]:
+        """Each witness has `timeout` seconds for each journal, and the whole call `within`.
+
+        `only_new` leaves a witness alone if its cosignature on this checkpoint is already kept.
+        """
+        offers = [(place, _offer(place)) for place in places]
+        ready = [offer for _, offer in offers if isinstance(offer, _Offer)]
+
+        def visit(remote: Remote) -> None:
+            down = None
+            for offer in ready:
+                if only_new and offer.last_kept(remote) == offer.checkpoint.size:
+                    offer.replies[remote] = Reply(str(remote), "cosigned")
+                    continue
+                reply = offer.replies[remote] = down or _show(remote, offer, timeout)
+                down = reply if reply.status == "unavailable" else None
+
+        deadline = time.monotonic() + (timeout * len(ready) if within is None else within)
+        with_each([remote for remote in self.remotes if remote not in resting], visit, deadline)
+        return [
+            self._round(offer) if isinstance(offer, _Offer) else Round(place.name, problem=offer)
+            for place, offer in offers
+        ]
+
+    def _round(self, offer: _Offer) -> Round:
+        late = "it did not answer in time"
+        replies = [offer.replies.get(r, Reply(str(r), "unavailable", late)) for r in self.remotes]
+        signed = [
+            witness.name
+            for remote, reply in zip(self.remotes, replies, strict=True)
+            if reply.status == "cosigned"
+            or (reply.status in _TRY_LATER and offer.last_kept(remote) == offer.checkpoint.size)
+            for witness in remote.witnesses
+        ]
+        witnessed = bool(signed) and self.policy.is_met_by(signed)
+        return Round(offer.place.name, offer.checkpoint.size, witnessed, replies)
+
+
+def _offer(place: Place) -> _Offer | str:
+    try:
+        return _Offer(place)
+    except (EvidenceError, OSError) as error:
+        return f"its checkpoints cannot be read: {error}"
+
+
+def _show(remote: Remote, offer: _Offer, timeout: float) -> Reply:
+    name = str(remote)
+    try:
+        return Reply(name, *_exchange(remote, offer, time.monotonic() + timeout))
+    except Unavailable as error:
+        return Reply(name, "unavailable", str(error), error.retry_after)
+    except EvidenceError as error:
+        return Reply(name, "diverged", f"the journal cannot be shown to extend its past: {error}")
+    except OSError as error:
+        return Reply(name, "unavailable", f"the journal's files cannot be used: {error}")
+
+
+def _exchange(remote: Remote, offer: _Offer, deadline: float) -> tuple[Status, str]:
+    size = offer.checkpoint.size
+    old_size = min(offer.last_kept(remote), size)
+    for _ in range(_CONFLICTS):
+        answer = remote.add_checkpoint(offer.submission(old_size), deadline)
+        if answer.status == 200:
+            return _keep(remote, offer, answer)
+        if answer.status == 422:
+            return "diverged", f"it cosigned other records as the first {old_size}"
+        if answer.status != 409:
+            hint = "; it must be given this journal's key" if answer.status in (403, 404) else ""
+            return "refused", f"it answered {answer}{hint}"
+        old_size = answer.size()
+        if old_size > size:
+            now = SignedCheckpoint.read(offer.place.public / CHECKPOINT).checkpoint.size
+            if old_size > now:
+                return "diverged", f"it cosigned {old_size} records, and the journal has {now}"
+            break
+    return "overtaken", "another process has shown it a newer checkpoint"
+
+
+def _keep(remote: Remote, offer: _Offer, answer: Answer) -> tuple[Status, str]:
+    """Keeps only the lines that the policy's keys have made."""
+    try:
+        note = answer.on(offer.note.text)
+        keys = [witness.key for witness in remote.witnesses if cosigned_at(note, witness.key)]
+    except EvidenceError as error:
+        return "refused", f"its answer is not a cosignature: {error}"
+    if lines := [Signature(key.name, key.key_id, note.signatures_of(key)[0]) for key in keys]:
+        both = offer.note._replace(signatures=(*offer.note.signatures, *lines))
+        cosigned.keep(offer.place, SignedCheckpoint(both, offer.checkpoint), int(time.time()))
+    if len(lines) < len(remote.witnesses):
+        return "refused", "it did not sign with the key that the trust policy gives for it"
+    return "cosigned", ""

@@ -1,0 +1,105 @@
+"""A witness's HTTP interface. Needs the `server` extra."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from otel_witness.errors import StorageError, UsageError
+from otel_witness.witness.notary import Notary, Refusal
+
+MAX_REQUEST_BYTES = 128 << 10
+PAGE = 200
+
+_BODY_SECONDS = 30
+_HEX = "[0-9a-f]{64}"
+_log = logging.getLogger("otel_witness")
+
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+@web.middleware
+async def _statuses(request: web.Request, handler: _Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refusal as refusal:
+        if refusal.status == 409:
+            size = f"{refusal}\n".encode()
+            return web.Response(status=409, body=size, content_type="text/x.tlog.size")
+        return web.Response(status=refusal.status, text=f"{refusal}\n")
+    except StorageError as error:
+        _log.error("otel-witness: %s", error)
+        return web.Response(status=503, text="this witness cannot use its storage\n")
+    except (TimeoutError, ConnectionError):
+        return web.Response(status=408, text="the request did not arrive whole\n")
+
+
+def application(notary: Notary) -> web.Application:
+    """Storage and signing run on threads, so that one sync holds up no other request."""
+    store = notary.store
+
+    async def add_checkpoint(request: web.Request) -> web.Response:
+        body = await asyncio.wait_for(request.read(), _BODY_SECONDS)
+        return web.Response(text=(await asyncio.to_thread(notary.add_checkpoint, body)).decode())
+
+    def checkpoint(request: web.Request) -> web.Response:
+        held = store.held(request.match_info["log"])
+        if held is None:
+            raise Refusal(404, "this witness has cosigned nothing of that log")
+        return web.Response(text=notary.cosigned(held).decode())
+
+    def forks(request: web.Request) -> web.Response:
+        return web.json_response({"forks": store.forks(request.match_info["log"])})
+
+    def journals(request: web.Request) -> web.Response:
+        key, after = bytes.fromhex(request.match_info["key"]), request.query.get("after", "")
+        page = store.of_key(key, ascii(after)[1:-1], PAGE)
+        notes = [notary.cosigned(held).decode() for held in page]
+        following = page[-1].log if len(page) == PAGE else None
+        return web.json_response({"checkpoints": notes, "next": following})
+
+    def keys(_request: web.Request) -> web.Response:
+        return web.Response(text="".join(f"{one.key}\n" for one in store.cosigners))
+
+    def get(path: str, view: Callable[[web.Request], web.Response]) -> web.RouteDef:
+        async def handle(request: web.Request) -> web.Response:
+            response = await asyncio.to_thread(view, request)
+            response.headers["Cache-Control"] = "no-store"
+            return response
+
+        return web.get(path, handle)
+
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[_statuses])
+    app.add_routes(
+        [
+            web.post("/add-checkpoint", add_checkpoint),
+            get(f"/{{log:{_HEX}}}/checkpoint", checkpoint),
+            get(f"/{{log:{_HEX}}}/forks", forks),
+            get(f"/journals/{{key:{_HEX}}}", journals),
+            get("/", keys),
+        ]
+    )
+    return app
+
+
+def listen(address: str) -> socket.socket:
+    """HOST:PORT, or a port alone for loopback. Port 0 takes any that is free."""
+    host, _, port = address.strip().removeprefix("http://").rpartition(":")
+    if not port.isdecimal() or int(port) > 65535:
+        raise UsageError(f"{address!r} is not an address such as 127.0.0.1:7380")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host.strip("[]") or "127.0.0.1", int(port)), family=family)
+
+
+def serve(notary: Notary, listener: socket.socket) -> None:
+    """Until SIGINT or SIGTERM."""
+    web.run_app(
+        application(notary),
+        sock=listener,
+        print=None,
+        access_log=None,
+        shutdown_timeout=5,
+        keepalive_timeout=75,
+    )
