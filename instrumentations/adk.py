@@ -6,6 +6,7 @@ arguments that it saw. So the hook is the step that runs the tool, after every c
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -37,22 +38,37 @@ _PAUSE_PREFIX = "adk_request_"
 _DELEGATOR: ContextVar["_Run | None"] = ContextVar("otel_witness_adk_delegator", default=None)
 _unanswered: dict[int, Any] = {}
 """Prepared calls that have not reached their tool, by the id of their tool context."""
+_nodes: dict[int, tuple[AsyncExitStack, list[ToolCall]]] = {}
+"""Tool nodes that are running, by the id of their context, each with its call once it has one."""
 
 _detect_error = _error_handler.detect_error_type_for_telemetry
 _is_streaming_tool = _live_caller._is_streaming_tool
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(Runner, "run_async", _run_runner)
+    for field in "function_call", "function_args", "tool", "tool_context", "tool_lookup_error":
+        _caller._PreparedFunctionCall.__dataclass_fields__[field]  # raises if it has moved
+    patches.wrap(Runner, "run_async", _run_runner, takes=("user_id", "session_id", "new_message"))
     patches.wrap(Runner, "run_live", _run_runner)
-    patches.wrap(BaseAgent, "_run_with_lifecycle", _run_agent)
-    patches.wrap(_caller, "_execute_single_prepared_call", _execute_call)
-    patches.wrap(_live_caller, "_execute_single_prepared_call", _execute_call)
-    patches.wrap(_caller, "_build_response_event", _build_response)
-    patches.wrap("google.adk.workflow._llm_agent_wrapper", "_dispatch_task_fc", _delegate_task)
-    patches.wrap(
-        "google.adk.workflow._tool_node", "_ToolNode._run_tool_with_plugin_callbacks", _run_node
-    )
+    patches.wrap(BaseAgent, "_run_with_lifecycle", _run_agent, takes=("parent_context", "impl_fn"))
+    takes = "invocation_context", "prepared_call", "tool_runner"
+    for module in _caller, _live_caller:
+        patches.wrap(module, "_execute_single_prepared_call", _execute_call, takes=takes)
+    takes = "tool", "function_result", "tool_context"
+    patches.wrap(_caller, "_build_response_event", _build_response, takes=takes)
+    patches.when_imported("google.adk.workflow._llm_agent_wrapper", partial(_hook_tasks, patches))
+    patches.when_imported("google.adk.workflow._tool_node", partial(_hook_nodes, patches))
+
+
+def _hook_tasks(patches: Patches, module: Any) -> None:
+    patches.wrap(module, "_dispatch_task_fc", _delegate_task, takes=("parent_agent", "fc"))
+
+
+def _hook_nodes(patches: Patches, module: Any) -> None:
+    method = "_ToolNode._run_tool_with_plugin_callbacks"
+    patches.wrap(module, method, _run_node, takes=("ctx",))
+    takes = "tool", "function_args", "tool_context"
+    patches.wrap(module, "apply_confirmation_gate", _pass_gate, takes=takes)
 
 
 class _Run(AgentRun):
@@ -154,7 +170,7 @@ async def _execute_call(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     key = id(prepared.tool_context)
 
     def recorded() -> Awaitable[Any]:
-        del _unanswered[key]
+        _unanswered.pop(key, None)
         call = _prepared_call(prepared)
         return _attempt(call, run_tool, partial(_read_tool, prepared.tool, prepared.tool_context))
 
@@ -249,14 +265,39 @@ def _delegate_task(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return _attempt(call, partial(wrapped, *args, **kwargs))
 
 
-def _run_node(wrapped: Any, node: Any, args: Any, kwargs: Any) -> Any:
-    def read(call: ToolCall, result: Any) -> None:
-        if type(result).__name__ in ("RequestInput", "_AuthPending"):
-            call.result = None  # it may hold a credential
-            call.fail(outcome="deferred")
-        else:
-            _read_tool(node.tool, context, call, result)
-
+async def _run_node(wrapped: Any, node: Any, args: Any, kwargs: Any) -> Any:
+    """A tool as a workflow's node. Its call starts at the gate, when plugins have had their say."""
     context = kwargs["ctx"]
-    call = ToolCall(_SPANLESS, node.tool.name, kwargs["args"], call_id=context.function_call_id)
-    return _attempt(call, partial(wrapped, *args, **kwargs), read)
+    stack, calls = _nodes[id(context)] = AsyncExitStack(), []
+    try:
+        async with stack:
+            result = await wrapped(*args, **kwargs)
+            for call in calls:
+                if type(result).__name__ in ("RequestInput", "_AuthPending"):
+                    call.fail(outcome="deferred")
+                else:
+                    call.result = result
+                    safely(_read_tool, node.tool, context, call, result)
+    except GuardrailViolation as refused:
+        return {"error": refused.refusal}
+    finally:
+        del _nodes[id(context)]
+    return result
+
+
+async def _pass_gate(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Any answer but None takes the place of the tool's."""
+    answer = await wrapped(*args, **kwargs)
+    tool, arguments, context = args
+    if id(context) not in _nodes:  # it began before we were hooked
+        return answer
+    call = ToolCall(_SPANLESS, tool.name, arguments, call_id=context.function_call_id)
+    if answer is not None:
+        call.skip("deferred" if _is_paused(context) else "denied")
+        return answer
+    stack, calls = _nodes[id(context)]
+    try:
+        calls.append(await stack.enter_async_context(call))
+    except GuardrailViolation as refused:
+        return {"error": refused.refusal}
+    return None

@@ -12,7 +12,7 @@ from typing import Any
 
 from agent_framework import _tools, observability
 from agent_framework._agents import RawAgent
-from agent_framework._middleware import MiddlewareTermination
+from agent_framework._middleware import FunctionInvocationContext, MiddlewareTermination
 from agent_framework._types import (
     AgentResponse,
     AgentResponseUpdate,
@@ -35,7 +35,7 @@ SOURCE = Source(
     has_spans=lambda: observability.OBSERVABILITY_SETTINGS.ENABLED,
 )
 _SPANLESS = Source("agent-framework")
-"""For handoffs, calls that never run and raw agents, to which the framework gives no span."""
+"""For handoffs and raw agents, to which the framework gives no span."""
 
 _AGENT_TOOL = "BaseAgent.as_tool.<locals>._agent_wrapper"
 _CALL_ID: ContextVar[str | None] = ContextVar("otel_witness_maf_call_id", default=None)
@@ -47,21 +47,30 @@ _underlying_call = _tools._underlying_function_call
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(observability.AgentTelemetryLayer, "_trace_agent_invocation", _run_agent)
+    layer, function = observability.AgentTelemetryLayer, _tools.FunctionTool
+    takes: tuple[str, ...] = "messages", "session", "stream", "execute"
+    patches.wrap(layer, "_trace_agent_invocation", _run_agent, takes=takes)
     patches.wrap(RawAgent, "run", _run_raw_agent)
-    patches.wrap(_tools, "_process_model_function_calls", _process_answer)
-    patches.wrap(_tools, "_try_execute_function_call_groups", _execute_batch)
-    patches.wrap(_tools, "_function_execution_error_result", _error_result)
-    patches.wrap(_tools.FunctionTool, "invoke", _invoke)
-    patches.wrap(_tools.FunctionTool, "_invoke_function", _run_function)
+    patches.wrap(_tools, "_process_model_function_calls", _process_answer, takes=("response",))
+    patches.wrap(
+        _tools, "_try_execute_function_call_groups", _execute_batch, takes=("function_calls",)
+    )
+    takes = "function_call", "tool_name", "exception"
+    patches.wrap(_tools, "_function_execution_error_result", _error_result, takes=takes)
+    patches.wrap(function, "invoke", _invoke, takes=("tool_call_id",))
+    patches.wrap(function, "_invoke_function", _run_function, takes=("call_kwargs",))
     patches.when_imported(
         "agent_framework._workflows._workflow",
-        partial(patches.wrap, name="Workflow._run_core", wrapper=_run_workflow),
+        partial(patches.wrap, name="Workflow._run_core", wrapper=_run_workflow, takes=("message",)),
     )
     patches.when_imported(
-        "agent_framework_orchestrations._handoff",
-        partial(patches.wrap, name="_AutoHandoffMiddleware.process", wrapper=_hand_off),
+        "agent_framework_orchestrations._handoff", partial(_hook_handoffs, patches)
     )
+
+
+def _hook_handoffs(patches: Patches, module: Any) -> None:
+    module._AutoHandoffMiddleware([])._handoff_functions  # noqa: B018 (raises if it has moved)
+    patches.wrap(module, "_AutoHandoffMiddleware.process", _hand_off, takes=("context",))
 
 
 def _plain(value: Any) -> Any:
@@ -198,7 +207,7 @@ def _note_skipped(asked: Any, groups: Any, reached: set[str | None]) -> None:
         if (request := waiting.pop((answer.function_call or answer).call_id, None)) is None:
             continue
         arguments = request.parse_arguments() or {}
-        call = ToolCall(_SPANLESS, request.name, arguments, call_id=request.call_id)
+        call = ToolCall(SOURCE, request.name, arguments, call_id=request.call_id)
         if answer.type != "function_result":
             call.skip("deferred")
         elif answer.exception is not None:
@@ -223,8 +232,7 @@ async def _invoke(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 async def _run_function(wrapped: Any, tool: Any, args: Any, kwargs: Any) -> Any:
-    injected = tool._context_parameter_name
-    arguments = {name: value for name, value in args[0].items() if name != injected}
+    arguments = {k: v for k, v in args[0].items() if type(v) is not FunctionInvocationContext}
     delegates = getattr(tool.func, "__qualname__", None) == _AGENT_TOOL
     call_id = _reach(_CALL_ID.get())
     async with ToolCall(SOURCE, tool.name, arguments, call_id=call_id, delegates=delegates) as call:

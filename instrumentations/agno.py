@@ -6,14 +6,15 @@ hook is the tool's function itself, which also sees the arguments as other hooks
 
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
-from contextlib import aclosing, contextmanager
-from functools import partial
+from contextlib import aclosing, contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
 import wrapt
 from agno.exceptions import AgentRunException
-from agno.tools.function import FunctionCall, ToolResult
+from agno.tools.function import Function, FunctionCall, ToolResult
 from msgspec import UNSET
+from pydantic import TypeAdapter
 
 from otel_witness.errors import GuardrailViolation
 from otel_witness.instrumentations.patches import Patches
@@ -43,6 +44,7 @@ _DELEGATIONS = frozenset(
         "execute_tasks_parallel",
     }
 )
+_SCALARS = {"boolean": bool, "integer": int, "number": float}
 _STATUSES: dict[str, Outcome] = {
     "COMPLETED": "ok",
     "CANCELLED": "cancelled",
@@ -57,6 +59,7 @@ _ENDINGS = {
 
 
 def install(patches: Patches) -> None:
+    Function.__private_attributes__["_team"]  # raises if it has moved
     patches.wrap(FunctionCall, "_execute", _execute)
     patches.wrap(FunctionCall, "_aexecute", _execute_async)
     patches.when_imported(
@@ -77,7 +80,12 @@ def _wrap_runs(patches: Patches, stems: tuple[str, ...], owner: Any) -> None:
     for stem in stems:
         for form, follow in forms.items():
             name = form.format(stem)
-            patches.wrap(owner, name, partial(_run, follow, binder(getattr(owner, name))))
+            patches.wrap(
+                owner,
+                name,
+                partial(_run, follow, binder(getattr(owner, name))),
+                takes=("run_context",),
+            )
 
 
 class _Run(AgentRun):
@@ -96,7 +104,8 @@ class _Run(AgentRun):
         elif "run_messages" in given or "requirements" in given:  # a run that is continued
             prompt = given.get("input")
         else:
-            prompt = self.output.input and self.output.input.input_content
+            asked = given["run_response"].input
+            prompt = asked and asked.input_content
         agent.input = UNSET if prompt is None else prompt
 
     def see(self, event: Any) -> None:
@@ -168,10 +177,27 @@ def _tool_call(call: Any) -> ToolCall:
     tool = call.function
     delegates = tool.name in _DELEGATIONS and tool._team is not None
     arguments = dict(call.arguments or ())
+    if getattr(tool.entrypoint, "_wrapped_for_validation", False):
+        safely(_convert, arguments, tool.parameters.get("properties", {}))
     return ToolCall(SOURCE, tool.name, arguments, call_id=call.call_id, delegates=delegates)
 
 
-class _WithEntrypoint(wrapt.ObjectProxy):
+def _convert(arguments: dict[str, Any], schemas: dict[str, Any]) -> None:
+    """Agno validates inside the function, so that "yes" reaches the body as True."""
+    for name, value in arguments.items():
+        schema = schemas.get(name, {})
+        options = [one.get("type") for one in schema.get("anyOf", (schema,))]
+        kinds = [kind for kind in options if kind != "null"]
+        scalar = _SCALARS.get(str(kinds[0])) if len(kinds) == 1 else None
+        if scalar is not None and type(value) is not scalar:
+            with suppress(ValueError):  # the function will refuse it
+                arguments[name] = _adapter(scalar).validate_python(value)
+
+
+_adapter: Callable[[Any], Any] = cache(TypeAdapter)
+
+
+class _WithEntrypoint(wrapt.ObjectProxy):  # type: ignore[type-arg]  # not generic at run time
     """Parallel calls share one Function, so each sees it through a stand-in of its own."""
 
     entrypoint: Any = None

@@ -5,7 +5,7 @@ executor's last step, which model calls, retries, background and direct calls al
 """
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from msgspec import UNSET
 from strands import Agent
 from strands.agent._agent_as_tool import _AgentAsTool
 from strands.hooks import BeforeToolCallEvent, HookRegistry
+from strands.tools.decorator import DecoratedFunctionTool, FunctionToolMetadata
 from strands.tools.executors import _executor
 from strands.types._events import (
     EventLoopStopEvent,
@@ -26,12 +27,12 @@ from otel_witness.instrumentations.patches import Patches
 from otel_witness.live.hooks import AgentRun, ToolCall, safely
 from otel_witness.live.source import Source
 from otel_witness.live.streams import stream_async
-from otel_witness.recording.events import Request
+from otel_witness.recording.events import CURRENT, Request
 from otel_witness.records.schema import Outcome
 
 SOURCE = Source("strands", native_scopes=("strands.telemetry.tracer",), has_spans=lambda: True)
 _SPANLESS = Source("strands")
-"""For `agent.tool.x()` and for calls that a hook stops, to which Strands gives no span."""
+"""For `agent.tool.x()`, to which Strands gives no span."""
 
 _STOPS: dict[str, Outcome] = {
     "cancelled": "cancelled",
@@ -40,13 +41,17 @@ _STOPS: dict[str, Outcome] = {
 }
 _STATUSES: dict[str, Outcome] = {"failed": "error", "interrupted": "deferred"}
 
+_validated: dict[int, dict[str, Any]] = {}
+"""The arguments that running calls were recorded with, by the id of the model's input."""
+
 
 def install(patches: Patches) -> None:
-    patches.wrap(Agent, "_run_loop", _run_agent)
-    patches.wrap(_executor, "_run_tool", _run_tool)
+    patches.wrap(Agent, "_run_loop", _run_agent, takes=("messages",))
+    patches.wrap(_executor, "_run_tool", _run_tool, takes=("ctx",))
+    patches.wrap(FunctionToolMetadata, "validate_input", _validate_once, takes=("input_data",))
     patches.wrap(HookRegistry, "invoke_callbacks_async", _invoke_callbacks)
     for module, name in ("swarm", "Swarm.stream_async"), ("graph", "Graph.stream_async"):
-        wrap = partial(patches.wrap, name=name, wrapper=_run_group)
+        wrap = partial(patches.wrap, name=name, wrapper=_run_group, takes=("task",))
         patches.when_imported(f"strands.multiagent.{module}", wrap)
 
 
@@ -127,27 +132,43 @@ def _tool_call(source: Source, agent: Any, tool: Any, use: Any) -> ToolCall:
     call = ToolCall(
         source, name, arguments, call_id=use.get("toolUseId"), agent=agent.name, counterparty=target
     )
-    if source is _SPANLESS:  # there may be no run to inherit them from
+    if CURRENT.get() is None:  # there is no run to inherit them from
         call.activity.user_id, call.activity.conversation_id = _whose(agent)
     return call
 
 
 async def _run_tool(wrapped: Any, _: Any, args: Any, kwargs: Any) -> AsyncGenerator[Any, None]:
     context = args[0]
+    tool, use = context.tool, context.tool_use
     source = SOURCE if "event_loop_cycle_id" in context.invocation_state else _SPANLESS
-    call = _tool_call(source, context.agent, context.tool, context.tool_use).start()
+    call, given = _tool_call(source, context.agent, tool, use), use.get("input")
+    valid = None
+    if isinstance(tool, DecoratedFunctionTool):
+        with suppress(Exception):  # the tool will find the same fault, and report it
+            valid = call.activity.input = tool._metadata.validate_input(given)
     try:
-        await call.admit_async()
+        await call.start().admit_async()
     except GuardrailViolation as refused:
-        yield _refusal(context.tool_use, refused)
+        yield _refusal(use, refused)
         return
+    if valid is not None:
+        _validated[id(given)] = dict(valid)
     events = stream_async(call, partial(wrapped, *args, **kwargs), partial(_see_tool, call))
-    async with aclosing(events):
+    try:
         async for event in events:
             if type(event) is ToolResultEvent and isinstance(event.exception, GuardrailViolation):
-                yield _refusal(context.tool_use, event.exception)
+                yield _refusal(use, event.exception)
             else:
                 yield event
+    finally:
+        _validated.pop(id(given), None)
+        await events.aclose()
+
+
+def _validate_once(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Validation converts values and adds defaults. The body gets the very ones on record."""
+    valid = _validated.pop(id(args[0]), None) if args else None
+    return wrapped(*args, **kwargs) if valid is None else valid
 
 
 def _see_tool(call: ToolCall, event: Any) -> None:
@@ -187,7 +208,7 @@ async def _before_tool(callbacks: Any) -> Any:
 
 
 def _note_skipped(event: Any, paused: bool) -> None:
-    call = _tool_call(_SPANLESS, event.agent, event.selected_tool, event.tool_use)
+    call = _tool_call(SOURCE, event.agent, event.selected_tool, event.tool_use)
     if paused:
         call.skip("deferred")
     else:

@@ -14,7 +14,7 @@ FACTS = {
     "limits": "A graph's edges are not handoffs",
     "handoff": {
         "tool": "handoff_to_agent",
-        "arguments": {"agent_name": "billing", "message": "secret-request"},
+        "arguments": {"agent_name": "billing", "message": "secret-request", "context": {}},
     },
     "retry": "framework",
     "approval": ["deferred", "ok"],
