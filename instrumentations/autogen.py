@@ -1,15 +1,15 @@
 """AutoGen AgentChat: teams, agents, tools and workbenches."""
 
-import asyncio
-import contextvars
-import copy
 from collections import OrderedDict
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
+from contextvars import ContextVar, copy_context
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any
 
 from msgspec import UNSET
+from opentelemetry import trace
 
 from otel_witness.errors import GuardrailViolation
 from otel_witness.instrumentations.patches import Patches
@@ -29,10 +29,7 @@ _TEAMS = Source("autogen-teams")
 
 MAX_WAITING_HANDOFFS = 10_000
 
-_STARTING: contextvars.ContextVar[tuple[str, str | None] | None] = contextvars.ContextVar(
-    "otel_witness_autogen_call", default=None
-)
-"""The tool and call id of the span that AutoGen has just opened. `run` is not told the id."""
+_STARTING: ContextVar["_ToolSpan | None"] = ContextVar("otel_witness_autogen_span", default=None)
 _handoffs: OrderedDict[str, Handoff | None] = OrderedDict()
 """By the id of their message, which holds across traces, runtimes and runs."""
 
@@ -44,7 +41,7 @@ def install(patches: Patches) -> None:
     from autogen_core.tools import _base
 
     # `run` is inside AutoGen's own tool span, and is given the validated arguments.
-    patches.wrap(_base, "trace_tool_span", _span_opens)
+    patches.wrap(_base, "trace_tool_span", _ToolSpan)
     patches.wrap(tools.FunctionTool, "run", _carry_context)
     patches.wrap_subclasses(tools.BaseTool, "run", _run)
     patches.wrap_subclasses(tools.BaseStreamTool, "run_stream", _run_stream)
@@ -70,16 +67,31 @@ def _is_open(kind: type, name: str, source: Source = SOURCE) -> bool:
     )
 
 
-def _span_opens(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    _STARTING.set((kwargs.get("tool_name"), kwargs.get("tool_call_id")))
-    return wrapped(*args, **kwargs)
+class _ToolSpan:
+    """AutoGen's span around validating a call's arguments and running it. It has the call id."""
+
+    def __init__(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        self.tool, self.call_id = kwargs.get("tool_name"), kwargs.get("tool_call_id")
+        self.reported = False
+        # With no provider nobody would see the span, which costs more than both records.
+        wanted = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+        self._span = wrapped(*args, **kwargs) if wanted else nullcontext(trace.INVALID_SPAN)
+
+    def __enter__(self) -> Any:
+        _STARTING.set(self)
+        return self._span.__enter__()
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
+        if not self.reported and isinstance(error, Exception):
+            ToolCall(SOURCE, self.tool, call_id=self.call_id).skip("error", error)
+        self.reported = True
+        return self._span.__exit__(kind, error, traceback)
 
 
 def _tool_call(tool: Any, args: Any, kwargs: Any) -> ToolCall | None:
-    starting, call_id = _STARTING.get(), None
-    if starting is not None and starting[0] == tool.name:
-        call_id = starting[1]
-        _STARTING.set(None)
+    span, call_id = _STARTING.get(), None
+    if span is not None and not span.reported and span.tool == tool.name:
+        span.reported, call_id = True, span.call_id
     elif _is_open(Call, tool.name):
         return None
     arguments = args[0] if args else kwargs.get("args")
@@ -110,10 +122,10 @@ async def _run_stream(wrapped: Any, tool: Any, args: Any, kwargs: Any) -> AsyncG
 def _carry_context(wrapped: Any, tool: Any, args: Any, kwargs: Any) -> Any:
     """AutoGen gives a plain function a bare thread, where a guard on it would not see its call."""
     function = getattr(tool, "_func", None)
-    if function is None or asyncio.iscoroutinefunction(function):
+    if function is None or iscoroutinefunction(function):
         return wrapped(*args, **kwargs)
-    twin = copy.copy(tool)
-    twin._func = partial(contextvars.copy_context().run, function)
+    twin = object.__new__(type(tool))
+    twin.__dict__ = tool.__dict__ | {"_func": partial(copy_context().run, function)}
     return wrapped.__func__(twin, *args, **kwargs)
 
 

@@ -3,6 +3,7 @@
 `create_agent` builds a graph, so its runs are reported by the LangGraph module.
 """
 
+import os
 from collections import OrderedDict
 from contextlib import suppress
 from contextvars import ContextVar
@@ -22,7 +23,16 @@ SCOPES = (
     "openinference.instrumentation.langchain",
     "langsmith",
 )
-SOURCE = Source("langchain", foreign_scopes=SCOPES)
+_LANGSMITH_SWITCHES = "LANGSMITH_TRACING_MODE", "LANGSMITH_OTEL_ENABLED", "LANGSMITH_OTEL_ONLY"
+
+
+def langsmith_has_spans() -> bool:
+    """LangSmith has no instrumentor to find. It makes its spans afterwards, in a thread."""
+    values = (os.environ.get(name, "").lower() for name in _LANGSMITH_SWITCHES)
+    return any(value in ("true", "1", "otel", "hybrid") for value in values)
+
+
+SOURCE = Source("langchain", foreign_scopes=SCOPES, has_spans=langsmith_has_spans)
 
 MAX_KEPT_REQUESTS = 1024
 
@@ -31,6 +41,8 @@ class Step(Protocol):
     """A graph's node, which may run a tool for another node and may follow its command."""
 
     def asker(self, tool: str, call_id: str | None) -> AgentRun | None: ...
+
+    def reopen(self, agent: str) -> AgentRun | None: ...
 
     def follow(self, call: ToolCall, output: Any) -> None: ...
 
@@ -74,7 +86,8 @@ def install(patches: Patches) -> None:
         except GuardrailViolation as refused:
             return attempt.answer(refused)
         finally:
-            _PARSED.reset(token)
+            with suppress(ValueError):  # a task that was dropped is closed in another context
+                _PARSED.reset(token)
         return output
 
     patches.wrap(base.BaseTool, "run", run)
@@ -115,7 +128,9 @@ class _Attempt:
         if _kept and (kept := _kept.get((call.conversation_id, self.call_id, call.name))):
             request, agent = kept
             if agent is not None or (CURRENT.get() is None and request.arguments == self.given):
-                call.reasoning, call.agent = request.reasoning, agent
+                call.reasoning = request.reasoning
+            if agent is not None and step and (asker := step.reopen(agent)):
+                call.parent = asker.activity
 
     def _arguments(self) -> Any:
         tool, given = self.tool, self.given

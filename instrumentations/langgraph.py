@@ -4,13 +4,14 @@ Two exceptions keep the names meaningful. A prebuilt agent's graph is one agent,
 works for whichever node asked for the call.
 """
 
+import threading
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, cast
 
-from otel_witness.instrumentations.langchain import SCOPES, STEP, keep
+from otel_witness.instrumentations.langchain import SCOPES, STEP, keep, langsmith_has_spans
 from otel_witness.instrumentations.langchain_state import (
     last_messages,
     members,
@@ -24,7 +25,7 @@ from otel_witness.live.source import Source
 from otel_witness.live.streams import stream, stream_async
 from otel_witness.recording.events import CURRENT, Activity, Agent, Handoff, Request, outcome_of
 
-SOURCE = Source("langgraph", foreign_scopes=SCOPES)
+SOURCE = Source("langgraph", foreign_scopes=SCOPES, has_spans=langsmith_has_spans)
 
 _UNNAMED = "LangGraph"
 _TOOL_NODES = ("tools", "tool_node")
@@ -57,7 +58,8 @@ class _Graph(AgentRun):
         self.nodes, self.outer = graph.nodes, _NODE.get()
         self.waiting: dict[AgentRun, int] = {}
         """Nodes that stay open for their calls in a tool node, with their latest step."""
-        self.handoffs: dict[str, list[Handoff | None]] = {}
+        self.handoffs: dict[tuple[str, int], list[tuple[Any, Handoff | None]]] = {}
+        self.lock = threading.Lock()
         if workflow:
             _graphs[self.activity] = self
 
@@ -65,13 +67,12 @@ class _Graph(AgentRun):
         node = self.nodes.get(name)
         if node is None or name == "__start__" or name in _TOOL_NODES:
             return False
-        return not any(kind.__name__ == "ToolNode" for kind in type(node.bound).__mro__)
+        return not hasattr(type(node.bound), "tools_by_name")  # a ToolNode
 
-    def agent_for(self, name: str, step: int) -> AgentRun:
+    def agent_for(self, task: Any, step: int) -> AgentRun:
         """A node that comes back from its tools goes on with the same run."""
-        handoff, same = None, None
-        with suppress(IndexError):  # each Send starts a task of its own, perhaps in a thread
-            handoff = self.handoffs.get(name, []).pop(0)
+        name = task.name
+        handoff, same = self._handoff_for(task), None
         for run, latest in list(self.waiting.items()):
             own = run.activity.name == name
             over = latest < step and (own or not _pending(run.activity))
@@ -81,6 +82,16 @@ class _Graph(AgentRun):
                 else:
                     run.end()
         return same or AgentRun(SOURCE, name, parent=self, handoff=handoff).start()
+
+    def expect(self, target: str, state: Any, handoff: Handoff | None) -> None:
+        self.handoffs.setdefault((target, id(state)), []).append((state, handoff))
+
+    def _handoff_for(self, task: Any) -> Handoff | None:
+        """A Send is known by its argument, which becomes the input of a task of its own."""
+        for state in (task.input, None) if self.handoffs else ():
+            with suppress(LookupError):
+                return self.handoffs[task.name, id(state)].pop(0)[1]
+        return None
 
     def end(self, exception: BaseException | None = None) -> None:
         _graphs.pop(self.activity, None)
@@ -95,7 +106,7 @@ class _Node:
     def __init__(self, graph: _Graph, task: Any) -> None:
         self.graph, self.name, self.metadata = graph, task.name, task.config["metadata"]
         self.step: int = self.metadata["langgraph_step"]
-        self.run = graph.agent_for(self.name, self.step) if graph.is_agent(self.name) else None
+        self.run = graph.agent_for(task, self.step) if graph.is_agent(self.name) else None
         self.sent: set[str] = set()
         """The agents that a tool inside this node has handed off to."""
         self.waits = False
@@ -127,14 +138,25 @@ class _Node:
                     return run
         return None
 
+    def reopen(self, agent: str) -> AgentRun | None:
+        """A run that resumes at a tool node goes on with the agent that asked before the pause."""
+        graph = self.graph
+        if CURRENT.get() is not graph.activity:
+            return None
+        with graph.lock:
+            run = next((run for run in list(graph.waiting) if run.activity.name == agent), None)
+            run = run or AgentRun(SOURCE, agent, parent=graph).start()
+            graph.waiting[run] = self.step
+        return run
+
     def follow(self, call: ToolCall, output: Any) -> None:
         """A tool that returns a command to go to another agent is itself the handoff."""
         for command in _commands(output):
             node = self._obeying(command)
-            for target, _ in _targets(command):
+            for target, sent in _targets(command):
                 if node and node.graph.is_agent(target) and target != call.activity.agent:
                     node.sent.add(target)
-                    node.graph.handoffs.setdefault(target, []).append(call.hand_off(target))
+                    node.graph.expect(target, sent, call.hand_off(target))
 
     def _obeying(self, command: Any) -> "_Node | None":
         """The node whose graph a tool's command is for. The tool may be in a prebuilt agent."""
@@ -157,10 +179,10 @@ class _Node:
             run.model_asked(fresh)  # the node made its message without a LangChain model
         self.waits = bool(asked and _pending(run.activity))
         for command in commands:
-            for target, state in _targets(command) if command.graph != _PARENT else ():
+            for target, sent in _targets(command) if command.graph != _PARENT else ():
                 if self.graph.is_agent(target) and target not in (self.name, *self.sent):
-                    handoff = run.hand_off(target, newest(state))
-                    self.graph.handoffs.setdefault(target, []).append(handoff)
+                    state = newest(command.update if sent is None else sent)
+                    self.graph.expect(target, sent, run.hand_off(target, state))
 
 
 def _begin(graph: Any, args: Any, kwargs: Any) -> _Graph | None:
@@ -262,7 +284,7 @@ async def _arun_node(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 def _write_output(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     result = wrapped(*args, **kwargs)
-    if (node := _NODE.get()) is not None and len(args) > 1:
+    if (node := _NODE.get()) is not None and node.run is not None and len(args) > 1:
         safely(_see_writes, node, *args[:2])
     return result
 
@@ -280,9 +302,9 @@ def _commands(output: Any) -> list[Any]:
 
 
 def _targets(command: Any) -> Iterator[tuple[str, Any]]:
-    """Each node that a command goes to, with the state that it is given."""
+    """Each node that a command goes to, with the argument if that is by a Send."""
     for goto in command.goto if isinstance(command.goto, list | tuple) else (command.goto,):
         if isinstance(goto, str):
-            yield goto, command.update
+            yield goto, None
         elif goto is not None:
             yield goto.node, goto.arg

@@ -167,9 +167,10 @@ def _attempt(wrapped: Any, tool: Any, args: Any, kwargs: Any) -> ToolCall | None
     if type(tool).__name__ == "BaseToolAsyncAdapter":
         return None
     name, asked = tool.metadata.name, _ASKED.get()
-    from_model = asked is not None and asked.tool_name == name
-    arguments = _arguments(wrapped, tool, args, kwargs)
-    call_id = asked.tool_id if from_model and inside[0] is not tool else None
+    arguments, call_id = _arguments(wrapped, tool, args, kwargs), None
+    if asked is not None and asked.tool_name == name:
+        call_id = asked.tool_id
+        _ASKED.set(None)
     return ToolCall(SOURCE, name, arguments, call_id=call_id, delegates=True)
 
 
@@ -190,8 +191,10 @@ def _arguments(wrapped: Any, tool: Any, args: Any, kwargs: Any) -> dict[str, Any
 
 
 def _enter(wrapped: Any, tool: Any, call: ToolCall | None) -> Any:
-    earlier = _INSIDE.get() if call is None else (tool,)
-    return _INSIDE.set((*earlier, getattr(wrapped, "__func__", None)))
+    method = getattr(wrapped, "__func__", None)
+    if getattr(method, "__qualname__", None) in ("FunctionTool.call", "FunctionTool.acall"):
+        return _INSIDE.set((None,))  # next comes the body, whose every call is a new one
+    return _INSIDE.set((*(_INSIDE.get() if call is None else (tool,)), method))
 
 
 def _call(wrapped: Any, tool: Any, args: Any, kwargs: Any) -> Any:
