@@ -1,0 +1,78 @@
+"""`otel-witness ingest`"""
+
+import os
+import sys
+from contextlib import closing
+from dataclasses import asdict
+
+import click
+
+from otel_witness.cli.common import home_option, json_option, plain, print_json, progress
+from otel_witness.gateways.otlp.ingest import Ingest
+from otel_witness.settings import read_settings
+from otel_witness.spans.assembly.assembler import MAX_JOURNALS
+
+_MOST_NAMED = 100
+
+rules_option = click.option(
+    "--rules", metavar="FILE", help="Record what these guard rules make of each call."
+)
+cap_option = click.option(
+    "--max-journals",
+    type=click.IntRange(1),
+    default=MAX_JOURNALS,
+    show_default=True,
+    metavar="N",
+    help="Once the home has this many, new services share the journal other_services.",
+)
+
+
+@click.command("ingest")
+@click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, allow_dash=True))
+@rules_option
+@cap_option
+@json_option
+@home_option
+def command(files: tuple[str, ...], rules: str | None, max_journals: int, as_json: bool) -> None:
+    """Record the spans in FILES, or on standard input. A second run adds nothing.
+
+    Reads OTLP/JSON, as one document or one a line, and all that the Collector's file exporter
+    writes. Exits with 2 if some of the input could not be read; the rest is still recorded.
+    """
+    if not files and sys.stdin.isatty():
+        raise click.UsageError("Name a file, or pipe spans in.")
+
+    def complain(problem: str) -> None:
+        if ingest.problems <= _MOST_NAMED:
+            _say(problem)
+
+    ingest = Ingest(read_settings(None, {"rules": rules}), complain, max_journals)
+    totals, names = ingest.assembler.totals, files or ("-",)
+    size = sum(map(os.path.getsize, names)) if all(map(os.path.isfile, names)) else None
+    with closing(ingest.assembler) as assembler:
+        with progress("Reading bytes", size) as advance:
+            for name in names:
+                label, before = "standard input" if name == "-" else name, asdict(totals)
+                with click.open_file(name, "rb") as source:
+                    ingest.read(label, source, advance)
+                if totals.agent_spans == before["agent_spans"]:
+                    others = totals.spans - before["spans"]
+                    _say(f"{label} has no agent spans, and {others} other span(s)")
+        with progress("Recording traces", assembler.count_held()[0]) as advance:
+            assembler.record_all(advance=advance)
+    if ingest.problems > _MOST_NAMED:
+        _say(f"{ingest.problems - _MOST_NAMED} more problem(s) are not shown")
+    if totals.agent_spans and not (totals.records or totals.repeated):
+        _say("there are no agent spans to record: none is a tool call, an agent or a memory")
+    if as_json:
+        print_json(asdict(totals) | {"problems": ingest.problems})
+    else:
+        again = f" {totals.repeated:,} span(s) had been seen before." if totals.repeated else ""
+        added = f"{totals.calls:,} tool call(s) in {totals.records:,} new record(s)"
+        click.echo(f"Read {totals.spans:,} span(s), and recorded {added}.{again}")
+    if ingest.problems:
+        sys.exit(2)
+
+
+def _say(text: str) -> None:
+    click.echo(f"otel-witness: {plain(text)}", err=True)

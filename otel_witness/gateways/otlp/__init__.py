@@ -1,0 +1,1 @@
+"""OTLP traces, from files and over the network."""

@@ -1,0 +1,1 @@
+"""Holds finished spans until their lineage is known, and then records them exactly once."""
