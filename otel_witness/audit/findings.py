@@ -54,6 +54,10 @@ class JournalReport(msgspec.Struct):
     records: int = 0
     signed: int = 0
     """How many records the checkpoint covers."""
+    selection: bool = False
+    """Only some records are here, so it does not prove that nothing else happened."""
+    disclosed: int = 0
+    """How many disclosed payloads match their commitments."""
     calls: int = 0
     open_calls: list[Record] = []
     gaps: list[Record] = []
@@ -92,6 +96,8 @@ class Report(msgspec.Struct):
     journals: list[JournalReport]
     missing_checked: bool = False
     """Whether witnesses confirmed which journals the trusted keys have."""
+    selection: bool = False
+    """A journal is here only in part, so the verdict does not prove completeness."""
 
     @property
     def exit_code(self) -> int:

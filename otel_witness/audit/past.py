@@ -73,7 +73,11 @@ class Past:
 
     def _agrees(self, checkpoint: Checkpoint, seen: str) -> bool:
         size, end = checkpoint.size, self.contents.end
-        if size > end:
+        if self.report.selection and size not in self.contents.roots:
+            self.report.rollback_checked = False
+            what = f"a selection cannot be compared with the checkpoint of size {size} ({seen})"
+            self.report.lower("incomplete", f"{what}: ask for `export --checkpoint`, or the whole")
+        elif size > end:
             was = f"it had {size} records, and now has {end} (by a checkpoint {seen})"
             self.report.lower("diverged", f"it was rolled back: {was}", end)
         elif self.contents.roots.get(size) != checkpoint.root:

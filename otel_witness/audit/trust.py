@@ -135,7 +135,7 @@ class Trust:
 def _needed(one: Checked) -> int:
     """How many records must be witnessed. The rotation that follows a revocation cannot be."""
     excused = one.report.revoked_at is not None and one.rotation is not None
-    return max(one.contents.end - excused, 1)
+    return max(one.journal.reach(one.contents) - excused, 1)
 
 
 def _check_links(checked: list[Checked], *, whole: bool) -> list[tuple[Checked, Checked]]:

@@ -78,7 +78,9 @@ def verify(
     reports += inquiry.missing(reports) if inquiry else []
     verdict = worst(*(report.verdict for report in reports))
     rollback_checked = all(report.rollback_checked for report in reports)
-    return Report(verdict, rollback_checked, calls, reports, bool(inquiry and inquiry.is_complete))
+    missing_checked = bool(inquiry and inquiry.is_complete)
+    selection = any(report.selection for report in reports)
+    return Report(verdict, rollback_checked, calls, reports, missing_checked, selection)
 
 
 def _is_collection(path: StrPath | None, journals: list[Evidence]) -> bool:
@@ -92,10 +94,11 @@ def _is_collection(path: StrPath | None, journals: list[Evidence]) -> bool:
 
 
 def _verify_journal(journal: Evidence, task: _Task) -> Checked:
-    report = JournalReport(journal.name, str(journal))
+    report = JournalReport(journal.name, str(journal), selection=journal.is_selection)
     found = Checked(journal, report)
     try:
         # 1. Read the checkpoints, then the record that names the format, origin and key.
+        journal.check_packing()
         kept = Cosigned(journal.folder)
         try:
             signed = journal.checkpoint()
@@ -136,6 +139,7 @@ def _verify_journal(journal: Evidence, task: _Task) -> Checked:
         _check_tail(journal, signed, contents, task, report)
         _read_notable(contents, report)
         report.open_calls = contents.open_calls()
+        journal.conclude(report)
         found.key, found.header = key, header
     except EvidenceError as error:
         report.lower("invalid", str(error))

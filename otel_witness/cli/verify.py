@@ -14,7 +14,7 @@ from otel_witness.cli.common import clock, home_option, json_option, plain, prin
 
 _LISTED = 20
 _MAX_WORKERS = 8
-_MEANINGS: dict[Verdict, str] = {
+MEANINGS: dict[Verdict, str] = {
     "witnessed": "intact, signed by a trusted key, and cosigned by enough witnesses",
     "valid": "intact, and signed by a trusted key",
     "unwitnessed": "intact and trusted, but too few witnesses have cosigned it",
@@ -51,23 +51,24 @@ _MEANINGS: dict[Verdict, str] = {
 @json_option
 @home_option
 def command(path: str | None, keys: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Check the journals at PATH, or else the home's.
+    """Check the journals, dossier, report or proof at PATH, or else the home's journals.
 
     \b
     Exit status: 0 valid or witnessed, 1 invalid or diverged, 2 nothing to verify,
     3 unpinned, 4 incomplete, 5 unwitnessed.
     """
-    count = min(os.cpu_count() or 1, _MAX_WORKERS)
-    with (
-        ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as workers,
-        progress("Verifying records") as advance,
-    ):
+    with worker_pool() as workers, progress("Verifying records") as advance:
         report = verify(path, keys, progress=advance, workers=workers, **options)
     if as_json:
         print_json(report)
     else:
         _print(report, asked=options["ask_witnesses"])
     sys.exit(report.exit_code)
+
+
+def worker_pool() -> ProcessPoolExecutor:
+    count = min(os.cpu_count() or 1, _MAX_WORKERS)
+    return ProcessPoolExecutor(count, multiprocessing.get_context("fork"))
 
 
 def _styled(verdict: Verdict) -> str:
@@ -97,7 +98,9 @@ def _print(report: Report, *, asked: bool) -> None:
             "Missing journals were not checked: that needs a folder of journals, "
             "and enough witnesses that list theirs."
         )
-    click.echo(f"Verdict: {_styled(report.verdict)} ({_MEANINGS[report.verdict]})")
+    if report.selection:
+        click.echo("Completeness was not checked: a selection does not prove it.")
+    click.echo(f"Verdict: {_styled(report.verdict)} ({MEANINGS[report.verdict]})")
 
 
 def _details(journal: JournalReport) -> list[str]:
