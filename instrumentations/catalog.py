@@ -8,7 +8,10 @@ class Framework(NamedTuple):
     """Also the name of its extra and, with underscores, of its module here."""
     distribution: str
     trigger: str
-    """The module whose import shows that the program uses the framework."""
+    """The module whose import shows that the program uses the framework.
+
+    No module that gets patched may import it, or that one would be met half made.
+    """
     versions: str
 
     @property
@@ -26,7 +29,7 @@ FRAMEWORKS = (
     Framework("adk", "google-adk", "google.adk.runners", ">=2.17,<3"),
     Framework("agent-framework", "agent-framework-core", "agent_framework", ">=1.26,<2"),
     Framework("strands", "strands-agents", "strands", ">=1.72,<2"),
-    Framework("agno", "agno", "agno.tools.function", ">=3.1,<4"),
+    Framework("agno", "agno", "agno", ">=3.1,<4"),
     Framework("crewai", "crewai", "crewai", ">=1.15.44,<2"),
     Framework("claude-agent-sdk", "claude-agent-sdk", "claude_agent_sdk", ">=0.2.205,<1"),
     Framework("mcp", "mcp", "mcp", ">=1.30,<3"),

@@ -64,6 +64,9 @@ def _home(home: Path, signers: list[Signer]) -> Iterator[Check]:
         yield Check(
             "problem" if free < _LOW_SPACE else "ok", "home", f"{home}, {free >> 20:,} MiB free"
         )
+    if any(file.stat().st_size for file in home.glob("held/*.spool")):
+        what = "some may wait for a parent. If no `serve` or exporter runs, use `seal --held`"
+        yield Check("note", "finished spans", what)
     key = key_file(home)
     if key.exists() and key.stat().st_mode & 0o077 and key.parent.stat().st_mode & 0o077:
         yield Check("problem", "key", f"other users can read {key}")

@@ -123,7 +123,7 @@ def _find_fault(scan: Scan, lines: list[bytes]) -> list[_Line]:
             record = _decode(line)
         except (ValueError, RecursionError) as error:
             scan.problem = Problem(f"record {seq} {_why_unreadable(line, error)}", seq)
-            scan.unreadable = b"\0\0" in line
+            scan.unreadable = b"\0" in line
             break
         if line.endswith(b"\r"):
             scan.problem = Problem(f"record {seq} was saved with a CRLF line end", seq)

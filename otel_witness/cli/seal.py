@@ -16,14 +16,20 @@ from otel_witness.journal.own import open_own, places_at
 
 @click.command("seal")
 @click.argument("path", required=False)
+@click.option("--held", is_flag=True, help="First record the spans that still wait for a parent.")
 @json_option
 @home_option
-def command(path: str | None, as_json: bool) -> None:
+def command(path: str | None, held: bool, as_json: bool) -> None:
     """Sign what a killed process wrote last, once the vault shows that a key holder wrote it.
 
     The next writer would do the same. Exits with 1 if a journal could not be sealed.
     """
     home = find_home()
+    if held:
+        from otel_witness.settings import read_settings
+        from otel_witness.spans.assembly.assembler import write_out_held
+
+        write_out_held(read_settings(home))
     signers = own_signers(home)
     results = [_seal(place, signers) for place in places_at(path, home)]
     if as_json:

@@ -88,6 +88,9 @@ class Head:
             raise JournalUnusable("its key was rotated", "rotated")
 
     def _enter(self, first: int, offset: int) -> None:
+        if not self.place.vault_segment(first).exists():
+            # Were a vault file to outlive its segment, readers would look in it for later records.
+            files.sync_folder(self.place.public / RECORDS)
         with ExitStack() as undo:
             records = undo.enter_context(_open(self.place.segment(first)))
             entries = _open(self.place.vault_segment(first), os.O_CREAT)
@@ -102,14 +105,16 @@ class Head:
 
     def _skip_vault_to(self, size: int) -> None:
         """A vault may start late, as when a journal is restored alone, but never stop early."""
-        empty = size == self.first or not self._vault.seek(0, os.SEEK_END)
         for seq, start, end in vault.entries(self._vault, self._vault_offset):
             if seq >= size:
-                return
+                break
             self._last_entry, self._vault_offset = (start, end), end
             if seq == size - 1:
                 return
-        if not empty:
+        # An empty vault will do, and so will one whose first entry never got its line.
+        start_of_file = os.pread(self._vault_fd, 8, 0)
+        unused = size.to_bytes(8).startswith(start_of_file) or not any(start_of_file)
+        if size > self.first and not unused:
             raise EvidenceError(f"the vault has no entry for record {size - 1}")
 
     def catch_up(self, *, far: bool = False) -> bool:
@@ -169,7 +174,12 @@ class Head:
         return line, b""
 
     def _repair(self, torn: bytes) -> None:
-        """The repair record goes over the torn bytes, so they never vanish unrecorded."""
+        """The repair record goes over the torn bytes, so they never vanish unrecorded.
+
+        Zeros go first: a mix of the two, after power loss, would not look like a crash.
+        """
+        files.write_at(self.fd, bytes(len(torn)), self.offset)
+        files.sync_data(self.fd)
         self.attest(attestation("repair", count=len(torn)), {"removed": torn})
         os.ftruncate(self.fd, self.offset)
 

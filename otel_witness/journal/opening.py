@@ -120,8 +120,8 @@ def create(
         if error.errno in (errno.EEXIST, errno.ENOTEMPTY) and place.public.exists():
             return False
         raise
-    files.sync_folder(place.public.parent)
-    files.sync_folder(place.home)
+    for folder in place.public.parent, place.home, place.home.parent:
+        files.sync_folder(folder)
     return True
 
 

@@ -144,11 +144,14 @@ class Hook:
 
     def _emit(self, provider: Any) -> None:
         activity, context = self.activity, None
-        parent = activity.parent
-        if parent is not None and parent.own_span is not None:
-            current = trace.get_current_span().get_span_context()
-            if self._processor.tracker.find(current.trace_id, current.span_id) is not parent:
-                context = trace.set_span_in_context(parent.own_span)
+        current = trace.get_current_span().get_span_context()
+        around = self._processor.tracker.find(current.trace_id, current.span_id)
+        above = activity.parent
+        while above is not None and above is not around:  # the context may not have come along
+            if above.own_span is not None:
+                context = trace.set_span_in_context(above.own_span)
+                break
+            above = above.parent
         token = CURRENT.set(activity)  # so that the processor files the span under it
         try:
             span = start_span(provider, activity, context)

@@ -114,6 +114,8 @@ class Tracker:
                 if type(parent) is Call:
                     dialects.handoffs.reassign(found, parent)
                 self.recorder.start_call(found)
+                if found.counterparty and dialects.handoffs.is_delegation(found):
+                    self.recorder.send_handoff(found, found.counterparty, found.input)
         elif type(found) is Agent and (known := self.pairing.same_agent(found)) is None:
             self.recorder.start_agent(found)
         if known is not None and len(known.described_by) == 1:  # it was announced, and now runs

@@ -79,6 +79,8 @@ def forget(
         raise UsageError(f"a seq needs the path of one journal, and there are several: {names}")
     root, result = chosen[0].home, Forgotten()
     signers = [*map(load_signer, keys), *own_signers(find_home(home))]
+    if not dry_run and (root / "held").is_dir():
+        _write_out_held(root, result)
     with alone(root), ExitStack() as cleanup:
         journals = [_Copies(place, signers, subject) for place in places(root)]
         _add_archives(root, journals, signers, result)
@@ -97,6 +99,17 @@ def forget(
         if not dry_run:
             _carry_out(root, journals, signers, result)
     return result
+
+
+def _write_out_held(home: Path, result: Forgotten) -> None:
+    """Spans that still wait for their parents hold content too, so they are recorded first."""
+    from otel_witness.settings import read_settings
+    from otel_witness.spans.assembly.assembler import write_out_held
+
+    try:
+        write_out_held(read_settings(home))
+    except (StorageError, UsageError) as error:
+        result.problems.append(f"spans held in {home / 'held'} were not searched: {error}")
 
 
 def _add_archives(

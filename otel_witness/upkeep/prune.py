@@ -102,6 +102,7 @@ def _prune(
         )
         journal.append(stand_in, b"{}")
     journal.seal()
+    files.sync_folder(place.public)  # an older checkpoint would not cover the stand-ins
     for first, _, _ in due:
         place.segment(first).unlink()
         files.sync_folder(place.public / RECORDS)

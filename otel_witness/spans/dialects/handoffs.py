@@ -23,9 +23,14 @@ def fill(call: Call) -> None:
             call.counterparty = call.counterparty or target
 
 
+def is_delegation(call: Call) -> bool:
+    """Its target may start beside it rather than inside, so the handoff is sent at once."""
+    return call.name in _DELEGATING and call.counterparty is not None
+
+
 def reassign(call: Call, outer: Call) -> None:
     """A call directly inside a delegation is the delegate's, whose span is beside it or missing."""
-    if outer.name in _DELEGATING and outer.counterparty and call.name != outer.name:
+    if is_delegation(outer) and call.name != outer.name:
         call.agent = call.agent or outer.counterparty
         if outer.delegate is not None and not outer.delegate.ended:
             call.parent = outer.delegate

@@ -53,7 +53,9 @@ class OpenInference(Dialect):
             set_input(activity, span, llama_index.arguments(span, get("input.value")))
         if isinstance(activity, Agent):
             name = get("agent.name") or get("graph.node.name") or get("graph.node.id")
-            if name and activity.workflow and activity.name == span.name:
+            if name and (
+                activity.name is None or (activity.workflow and activity.name == span.name)
+            ):
                 activity.name, activity.workflow = name, False
             if activity.result is UNSET:
                 set_result(activity, span, get("output.value"))

@@ -1,0 +1,96 @@
+"""The journal against a list, under any order of what can happen to it."""
+
+import shutil
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from otel_witness import forget, read_records, verify
+from otel_witness.journal.keys import home_signer
+from otel_witness.journal.opening import open_journal
+from otel_witness.records.schema import attestation
+from otel_witness.upkeep.prune import prune
+
+writers = st.integers(0, 2)
+
+
+class Model(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.home = Path(tempfile.mkdtemp())
+        self.signer = home_signer(self.home)
+        self.journals = [open_journal(self.home, "shop", self.signer) for _ in range(3)]
+        self.place = self.journals[0].place
+        self.expected = {}
+        self.checkpoints = []
+
+    def teardown(self):
+        for journal in self.journals:
+            journal.close()
+        shutil.rmtree(self.home)
+
+    @rule(writer=writers, count=st.sampled_from([1, 2, 127, 255]), size=st.sampled_from([0, 900]))
+    def append(self, writer, count, size):
+        for n in range(count):
+            record = attestation("memory")
+            self.journals[writer].append(record, b'{"result":"%d%b"}' % (n, b"x" * size))
+            assert record.seq > max(self.expected, default=0)
+            self.expected[record.seq] = {"result": f"{n}{'x' * size}"}
+
+    @rule(writer=writers)
+    def roll(self, writer):
+        with self.journals[writer].locked() as head:
+            head.attest(attestation("prune"), {})
+            head.roll()
+
+    @rule(writer=writers)
+    def seal(self, writer):
+        self.journals[writer].seal()
+        self.checkpoints.append((self.place.public / "checkpoint").read_bytes())
+
+    @rule(writer=writers, without_cache=st.booleans())
+    def reopen(self, writer, without_cache):
+        self.journals[writer].close()
+        if without_cache:
+            shutil.rmtree(self.place.public / "tree", ignore_errors=True)
+        self.journals[writer] = open_journal(self.home, "shop", self.signer)
+
+    @rule(writer=writers, length=st.sampled_from([1, 700]))
+    def tear(self, writer, length):
+        with (
+            self.journals[writer].locked() as head,
+            self.place.segment(head.first).open("ab") as file,
+        ):
+            file.write(b"{" * length)
+        self.append(writer - 1, 1, 0)
+
+    @precondition(lambda self: self.expected)
+    @rule(pick=st.integers(0))
+    def erase(self, pick):
+        seq = list(self.expected)[pick % len(self.expected)]
+        assert forget(seq=seq, home=self.home).problems == []
+        self.expected[seq] = None
+
+    @rule()
+    def expire(self):
+        assert prune(self.place, [self.signer], before=datetime.now(UTC)).problem is None
+        self.expected = {}
+
+    @invariant()
+    def holds_what_was_written(self):
+        found = read_records(home=self.home)
+        assert {
+            r["seq"]: r.get("payload") for r in found if r["event"] == "memory"
+        } == self.expected
+        report = verify(home=self.home, checkpoints=self.checkpoints[-3:])
+        assert [(journal.verdict, journal.problems) for journal in report.journals] == [
+            ("valid", [])
+        ]
+
+
+TestModel = Model.TestCase
+TestModel.settings = settings(max_examples=25, stateful_step_count=20)
