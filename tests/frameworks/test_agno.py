@@ -10,7 +10,7 @@ from otel_witness import GuardrailViolation
 from tests.frameworks.drivers import agno
 from tests.frameworks.scenario import ANSWER, get_balance
 from tests.frameworks.script import Script, attempts, handoffs, hooked, stops  # noqa: F401
-from tests.support import calls, records
+from tests.support import calls, python, records
 
 BALANCE = "get_balance", {"account": "A"}
 INVOICE = "send_invoice", {"account": "A", "amount": 5}
@@ -117,3 +117,18 @@ def test_a_workflow_is_one_run(stream):
     assert stops() == [("triage", "ok"), ("billing", "ok"), ("flow", "ok")]
     assert records("user_prompt_submit")[0]["payload"]["prompt"] == "go"
     assert records("stop")[0]["payload"]["result"] == ANSWER
+
+
+def test_it_is_hooked_whichever_part_is_imported_first():
+    done = python("""
+        import otel_witness
+        otel_witness.instrument()
+        import agno.team
+        from agno.tools.function import Function, FunctionCall
+
+        def ping():
+            return "pong"
+
+        FunctionCall(function=Function.from_callable(ping)).execute()
+    """)
+    assert (done.stderr, attempts()) == ("", [(None, "ping", "ok")])
