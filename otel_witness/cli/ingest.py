@@ -62,12 +62,13 @@ def command(files: tuple[str, ...], rules: str | None, max_journals: int, as_jso
             assembler.record_all(advance=advance)
     if ingest.problems > _MOST_NAMED:
         _say(f"{ingest.problems - _MOST_NAMED} more problem(s) are not shown")
-    if totals.agent_spans and not (totals.records or totals.repeated):
+    if totals.agent_spans and not (totals.records or totals.repeated_spans):
         _say("there are no agent spans to record: none is a tool call, an agent or a memory")
     if as_json:
         print_json(asdict(totals) | {"problems": ingest.problems})
     else:
-        again = f" {totals.repeated:,} span(s) had been seen before." if totals.repeated else ""
+        repeated = totals.repeated_spans
+        again = f" {repeated:,} span(s) had been seen before." if repeated else ""
         added = f"{totals.calls:,} tool call(s) in {totals.records:,} new record(s)"
         click.echo(f"Read {totals.spans:,} span(s), and recorded {added}.{again}")
     if ingest.problems:

@@ -42,6 +42,8 @@ WINDOW = 86_400.0
 WINDOW_SPANS = 100_000
 """The same holds only for about this many of one trace's newest spans."""
 MAX_JOURNALS = 256
+SERVERS = 0
+"""The owner that all servers of a home share, so that each can go on where another stopped."""
 
 _GROUP_TRACES, _GROUP_BYTES = 4000, 4 << 20
 _NO_OUTPUT, _NO_CONTENT, _PER_AGENT, _FOR_GOOD = 1, 2, 4, 8
@@ -56,11 +58,11 @@ class Totals:
 
     spans: int = 0
     agent_spans: int = 0
-    repeated: int = 0
+    repeated_spans: int = 0
     """Spans about agents that had come before."""
     calls: int = 0
     records: int = 0
-    incomplete: int = 0
+    incomplete_traces: int = 0
     """Traces that were recorded with ancestors missing."""
 
 
@@ -168,9 +170,10 @@ class Assembler:
             now = self._clock()
             self.store.expire(now, 2 * _GROUP_TRACES)
             due = self.store.due(now, _GROUP_TRACES)
-            if due:
-                self._record(_group(due), force=False)
-            return bool(due)
+            if not due:
+                return False
+            self._record(group := _group(due), force=False)
+            return len(group) < len(due) or len(due) == _GROUP_TRACES or _is_huge(group[-1])
 
     def record_all(
         self, *, everyones: bool = False, advance: Callable[[int], None] = lambda traces: None
@@ -185,7 +188,7 @@ class Assembler:
                     return
                 group = _group(owned)
                 self._record(group, force=True)
-            if group[-1].size <= MAX_TRACE_BYTES:
+            if not _is_huge(group[-1]):
                 after = group[-1].row
                 advance(len(group))
             time.sleep(0.003)  # lets a process that waits for the lock have it
@@ -230,7 +233,8 @@ class Assembler:
             self.store.finish(waves)
 
     def _expiry(self, options: int) -> float | None:
-        return None if options & _FOR_GOOD else self._clock() + (self._window or WINDOW)
+        window = WINDOW if self._window is None else self._window
+        return None if options & _FOR_GOOD else self._clock() + window
 
     def _record_group(self, group: Sequence[Held], library: Library, force: bool) -> None:
         store, desk, now = self.store, self._desk, self._clock()
@@ -240,7 +244,7 @@ class Assembler:
             pieces, later = _newest(held)
             if held.matters:
                 earlier = store.waves(held.trace) if held.trace in recorded else ()
-                patient = not force and held.deadline > now and held.size <= MAX_TRACE_BYTES
+                patient = not force and held.deadline > now and not _is_huge(held)
                 try:
                     wave = self._record_trace(held, pieces, earlier, library, patient)
                 except ForeignKey as error:
@@ -289,10 +293,10 @@ class Assembler:
         if timeline.lacks_ancestors(new.values(), every):
             if patient:
                 return None
-            self.totals.incomplete += 1
+            self.totals.incomplete_traces += 1
         if len(new) < len(arrived):
             repeats = (span for span in arrived if new.get(span.span_id) is not span)
-            self.totals.repeated += sum(1 for span in repeats if span.name)
+            self.totals.repeated_spans += sum(1 for span in repeats if span.name)
         replayer = self._replayer(held.options)
         if damaged:
             service = next((span.service for span in every.values()), None)
@@ -329,10 +333,14 @@ def _group(traces: list[Held]) -> list[Held]:
     return traces
 
 
+def _is_huge(held: Held) -> bool:
+    return held.size > MAX_TRACE_BYTES
+
+
 def _newest(held: Held) -> tuple[list[Piece], list[Piece]]:
     """The pieces to record now, and the rest. Parents end last, so the newest go first."""
     pieces = parse_pieces(held.pieces)
-    if held.size <= MAX_TRACE_BYTES:
+    if not _is_huge(held):
         return pieces, []
     size, cut = 0, len(pieces)
     while cut and size < MAX_TRACE_BYTES:

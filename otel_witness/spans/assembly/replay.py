@@ -50,15 +50,17 @@ class Replayer:
         spans = old | new
         self._desk.history = history
         try:
-            rehearsal = self._rehearse(trace, spans, history) if old else None
-            if rehearsal is not None and not history.has_news:
+            rehearsal = self._rehearse(trace, spans, history)
+            if not history.has_news:
                 return self._wave(rehearsal, new)
             history.load()
-            for view in rehearsal.views.values() if rehearsal else ():
+            for view in rehearsal.views.values():
                 if view.role == REPEATS and view.activity is not None:
                     history.note_twin(view.activity.span_id, view.span_id)
             _restore_whose(spans, ancestors, waves, history)
-            return self._wave(_Play(Tracker(self.recorder, late=True), trace, spans), new)
+            # The usual tracker may remember the old spans, and would pair them with themselves.
+            tracker = Tracker(self.recorder, late=True) if old else self._tracker
+            return self._wave(_Play(tracker, trace, spans), new)
         finally:
             self._desk.history = None
 

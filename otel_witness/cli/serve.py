@@ -1,0 +1,64 @@
+"""`otel-witness serve`"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from otel_witness.cli.common import home_option, plain
+from otel_witness.cli.ingest import cap_option, rules_option
+from otel_witness.extras import require
+from otel_witness.gateways.otlp.access import Access
+from otel_witness.settings import read_settings
+from otel_witness.spans.assembly.assembler import HOLD, SERVERS, WINDOW, Assembler
+
+_PEM: dict[str, Any] = {"type": click.Path(True, dir_okay=False, path_type=Path), "metavar": "FILE"}
+_SECONDS: dict[str, Any] = {"type": click.FloatRange(0), "metavar": "SECONDS", "show_default": True}
+
+
+@click.command("serve")
+@click.option(
+    "--http", default="127.0.0.1:4318", show_default=True, metavar="ADDR", help="OTLP over HTTP."
+)
+@click.option("--grpc", metavar="ADDR", help="OTLP over gRPC too, as on 127.0.0.1:4317.")
+@click.option("--tls-cert", **_PEM, help="Serve TLS with this certificate chain.")
+@click.option("--tls-key", **_PEM, help="Its private key.")
+@click.option("--client-ca", **_PEM, help="Demand client certificates from this authority.")
+@click.option("--settle", default=2.0, **_SECONDS, help="Wait for late spans of a whole trace.")
+@click.option("--hold", default=HOLD, **_SECONDS, help="Wait for a parent, after the last span.")
+@click.option("--window", default=WINDOW, **_SECONDS, help="Know a span that is sent again.")
+@click.option("--keep-held", is_flag=True, help="At a stop, leave held spans to the next start.")
+@cap_option
+@rules_option
+@click.option("--trust", metavar="FILE", help="Have the witnesses in this policy cosign.")
+@home_option
+def command(
+    http: str,
+    grpc: str | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    client_ca: Path | None,
+    keep_held: bool,
+    rules: str | None,
+    trust: str | None,
+    **limits: Any,
+) -> None:
+    """Record the spans sent over OTLP, in one journal for each service.
+
+    An address beyond loopback needs a bearer token in OTEL_WITNESS_TOKEN, or --client-ca.
+    """
+    require("aiohttp", "server")
+    from otel_witness.gateways.otlp.server import serve
+
+    token = os.environ.get("OTEL_WITNESS_TOKEN", "").strip() or None
+    access = Access(token, tls_cert, tls_key, client_ca)
+    addresses = access.address(http), None if grpc is None else access.address(grpc)
+    settings = read_settings(None, {"rules": rules, "trust": trust})
+    assembler = Assembler(settings, owner=SERVERS, **limits)
+
+    def say(text: str) -> None:
+        click.echo(plain(f"{text}, recording into {settings.home}"), err=True)
+
+    serve(assembler, access, *addresses, say=say, keep_held=keep_held)
+    click.echo(f"Stopped, having recorded {assembler.totals.calls:,} tool call(s).", err=True)
