@@ -17,7 +17,7 @@ FACTS = {
     "title": "Google ADK",
     "hook": "wraps the runner, the agent and the step that runs a tool",
     "limits": "Tools that the model's provider runs are not seen. A streaming tool in a live "
-    "session ends as `deferred`",
+    "session ends as `deferred`. Arguments are recorded before ADK builds pydantic models of them",
     "handoff": {"tool": "transfer_to_agent", "arguments": {"agent_name": "billing"}},
     "approval": ["deferred", "ok"],
     "instrumentations": {

@@ -14,7 +14,8 @@ from agno.tools.function import Function, FunctionCall
 FACTS = {
     "title": "Agno",
     "hook": "wraps the runs of agents, teams and workflows, and each tool's function",
-    "limits": "A call that the user rejects, or that the application runs itself, stays `deferred`",
+    "limits": "A call that the user rejects, or that the application runs itself, stays "
+    "`deferred`. Values nested in an argument are recorded as the model sent them",
     "handoff": {
         "tool": "delegate_task_to_member",
         "arguments": {"member_id": "billing", "task": "secret-request"},
