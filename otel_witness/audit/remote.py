@@ -1,5 +1,6 @@
 """Talks to witnesses over HTTP, for those who submit and those who verify."""
 
+import encodings.idna  # noqa: F401 (a thread that imported it during a fork would hang the child)
 import ssl
 import sys
 import threading
@@ -116,7 +117,8 @@ def with_each(some: Iterable[Remote], task: Callable[[Remote], object], deadline
 def _opener(scheme: str) -> urllib.request.OpenerDirector:
     """Follows no redirect: only the hosts in the policy are ever contacted."""
     opener = urllib.request.OpenerDirector()
-    opener.add_handler(urllib.request.ProxyHandler())
+    # Only the environment's proxies: macOS's own settings cannot be read safely after a fork.
+    opener.add_handler(urllib.request.ProxyHandler(urllib.request.getproxies_environment()))
     opener.add_handler(urllib.request.HTTPHandler())
     if scheme == "https":
         opener.add_handler(urllib.request.HTTPSHandler(context=ssl.create_default_context()))

@@ -4,6 +4,7 @@ Each is one signed note, `cosigned/<size>-<time>.note`. The time, in seconds sin
 was kept. It serves thinning alone: only a witness's own timestamp is evidence.
 """
 
+import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ THINNING = ((30 * _DAY, _DAY), (2 * _DAY, _HOUR), (_HOUR, 600))
 """Past each age, only the last checkpoint of each period stays."""
 
 _NAME = re.compile(r"([0-9]{12})-([0-9]{1,12})\.note")
+_locks: set[files.FileLock] = set()
 
 
 class Kept(NamedTuple):
@@ -114,13 +116,22 @@ def _add_lines(path: Path, signed: SignedCheckpoint) -> SignedCheckpoint:
 
 @contextmanager
 def _holding(path: Path) -> Iterator[None]:
-    """Unlocks before closing, since a child forked meanwhile shares the open file."""
-    lock = files.FileLock(path)
-    with lock:
+    """A child forked meanwhile shares the open file, and must not be left holding the lock."""
+    _locks.add(lock := files.FileLock(path))
+    try:
+        lock.acquire()
         try:
             yield
         finally:
             lock.release()
+    finally:
+        lock.close()
+        _locks.discard(lock)
+
+
+def _after_fork() -> None:
+    while _locks:
+        _locks.pop().close()
 
 
 def _surplus(store: Cosigned, now: int) -> Iterator[Kept]:
@@ -139,3 +150,6 @@ def _surplus(store: Cosigned, now: int) -> Iterator[Kept]:
                     yield kept
                 else:
                     later.append(found)
+
+
+os.register_at_fork(after_in_child=_after_fork)

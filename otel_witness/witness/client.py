@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Literal
 
 import msgspec
@@ -92,12 +91,8 @@ class _Offer:
         self.newest = cosigned.Cosigned(place.public).newest()
         self.replies: dict[Remote, Reply] = {}
 
-    @cached_property
-    def _tree(self) -> StoredTree:
-        return StoredTree.at(self.place.public, self.checkpoint)
-
     def submission(self, old_size: int) -> Submission:
-        tree, proof = self._tree, []
+        tree, proof = StoredTree.at(self.place.public, self.checkpoint), []
         if old_size:
             try:
                 proof = self._prove(tree, old_size)

@@ -1,0 +1,1 @@
+from tests.witness.conftest import world  # noqa: F401
