@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Protocol
 
 from otel_witness.audit.contents import Contents, Progress, read_contents
-from otel_witness.errors import UsageError
+from otel_witness.audit.disclosures import Disclosures, RecordFinder
+from otel_witness.audit.findings import JournalReport
+from otel_witness.errors import EvidenceError, UsageError
 from otel_witness.journal.checkpoints import SignedCheckpoint
 from otel_witness.journal.keys import Signer
 from otel_witness.journal.layout import CHECKPOINT, Place, StrPath
 from otel_witness.journal.segments import Segments, is_journal
 from otel_witness.journal.vault import VaultReader, vault_cipher
 from otel_witness.records.schema import Record
+
+SELECTED = "selected"
 
 
 class Payloads(Protocol):
@@ -26,6 +30,9 @@ class Payloads(Protocol):
 class Evidence:
     """One journal, wherever it is kept."""
 
+    is_selection = False
+    """It holds only some records, so its tree has a root only at some sizes."""
+
     def __init__(self, folder: Traversable, vault: Traversable | None = None) -> None:
         self.folder = folder
         self.name = folder.name
@@ -34,6 +41,9 @@ class Evidence:
 
     def __str__(self) -> str:
         return str(self.folder)
+
+    def check_packing(self) -> None:
+        """Raise EvidenceError if the file that held it could not be opened."""
 
     def checkpoint(self) -> SignedCheckpoint:
         """Read this first, so that a live writer's checkpoint is never ahead of the records."""
@@ -60,15 +70,44 @@ class Evidence:
         return [self.segments.blocks(first) for first in self.segments.firsts]
 
     def payloads(self, signed: SignedCheckpoint, signers: Iterable[Signer]) -> Payloads | None:
-        """The vault, if one of `signers` wrote this journal."""
+        """What was disclosed, or else the vault, if one of `signers` wrote this journal."""
+        if disclosed := Disclosures(self.folder):
+            return disclosed
         signer = next((one for one in signers if signed.claims(one.public_key)), None)
         if signer is None or self._vault is None:
             return None
         return VaultReader(self._vault, vault_cipher(signer, signed.checkpoint.origin))
 
+    def reach(self, contents: Contents) -> int:
+        """One past the last record here. Witnesses need not have seen more than that."""
+        return contents.end
+
+    def conclude(self, report: JournalReport) -> None:
+        """The last step of verification: check disclosed content against the records."""
+        if disclosed := Disclosures(self.folder):
+            count = report.disclosed = disclosed.check(RecordFinder(self.parts()))
+            report.notes.append(f"The content of {count:,} record(s) is disclosed, and matches.")
+
+
+class _Unreadable(Evidence):
+    """A damaged file. It is evidence all the same, so it gets a verdict."""
+
+    def __init__(self, file: Path, error: EvidenceError) -> None:
+        super().__init__(file)
+        self._error = error
+
+    def check_packing(self) -> None:
+        raise self._error
+
+    def parts(self) -> list[Iterator[bytes]]:
+        raise self._error
+
 
 def find_evidence(path: StrPath | None, home: Path) -> list[Evidence]:
-    """`path` is a journal, a folder of journals or a home. Left out, it is `home`."""
+    """`path` is a journal, a folder of journals, a home, a dossier, a report or a proof.
+
+    Left out, it is `home`.
+    """
     if isinstance(path, str) and path.startswith("s3://"):
         from otel_witness.journal.remote import open_url
 
@@ -77,6 +116,11 @@ def find_evidence(path: StrPath | None, home: Path) -> list[Evidence]:
             raise UsageError(f"there is no journal in {path}")
         return [Evidence(one, remote.joinpath("vault").joinpath(one.name)) for one in found]
     root = home if path is None else Path(path).expanduser().absolute()
+    if path is not None and root.is_file():
+        try:
+            return _unpack(root)
+        except EvidenceError as error:
+            return [_Unreadable(root, error)]
     if not root.is_dir():
         if path is None:
             raise UsageError(f"nothing has been recorded in {home} yet")
@@ -84,7 +128,36 @@ def find_evidence(path: StrPath | None, home: Path) -> list[Evidence]:
     folders = journal_folders(root.resolve())
     if not folders:
         raise UsageError(f"there is no journal in {root}")
-    return [Evidence(folder, _vault_for(Path(str(folder)), home)) for folder in folders]
+    return [_evidence(folder, _vault_for(Path(str(folder)), home)) for folder in folders]
+
+
+def _evidence(folder: Traversable, vault: Traversable | None = None) -> Evidence:
+    if not folder.joinpath(SELECTED).is_dir():
+        return Evidence(folder, vault)
+    from otel_witness.audit.selection import Selection
+
+    return Selection(folder)
+
+
+def _unpack(file: Path) -> list[Evidence]:
+    """No vault is opened, so its owner sees in it just what a stranger will."""
+    with file.open("rb") as stream:
+        start = stream.read(32).removeprefix(b"\xef\xbb\xbf")
+    if start.startswith(b"c2sp.org/tlog-proof"):
+        from otel_witness.audit.single import ProvenRecord
+
+        return [ProvenRecord(file)]
+    if start.startswith(b"PK"):
+        from otel_witness.audit.dossier import read_dossier
+
+        root = read_dossier(file)
+    elif start.lower().startswith(b"<!doctype html"):
+        from otel_witness.audit.page import read_page
+
+        root = read_page(file)
+    else:
+        raise UsageError(f"{file} is not a folder, a dossier, a report or a .tlog-proof")
+    return list(map(_evidence, root.joinpath("journals").iterdir()))
 
 
 def journal_folders(root: Traversable) -> list[Traversable]:

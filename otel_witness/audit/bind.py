@@ -1,0 +1,142 @@
+"""Decides whether two parties' journals agree on who handed what to whom."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import msgspec
+
+from otel_witness.audit.evidence import find_evidence
+from otel_witness.audit.findings import EXIT_CODES, Report, Verdict, worst
+from otel_witness.audit.handoffs import Basis, End, Matching, Source
+from otel_witness.audit.inputs import PublicKey, log_keys
+from otel_witness.audit.verifier import verify
+from otel_witness.errors import UsageError
+from otel_witness.journal.layout import StrPath, find_home
+
+Agreement = Literal["agree", "disagree", "undecided", "unrelated"]
+
+_EXIT_CODES: dict[Agreement, int] = {"agree": 0, "disagree": 1, "unrelated": 2, "undecided": 4}
+_SIDES = "AB"
+
+
+class Matched(msgspec.Struct):
+    """Handoffs that both sides recorded."""
+
+    sent_by: str
+    """The sender's side, `A` or `B`."""
+    sender: str | None
+    receiver: str | None
+    basis: Basis
+    count: int
+
+
+class OneEnd(msgspec.Struct, gc=False):
+    """A record that the other side does not bear out."""
+
+    side: str
+    journal: str
+    seq: int
+    event: str
+    sender: str | None
+    receiver: str | None
+    trace_id: str | None
+
+
+class Binding(msgspec.Struct):
+    """True only if both sides verify, and agree."""
+
+    verdict: Agreement | Verdict
+    sides: tuple[Report, Report]
+    matched: list[Matched] = []
+    differing: list[tuple[OneEnd, OneEnd]] = []
+    """The sent and received ends of each handoff whose content is not the same on both sides."""
+    one_sided: list[OneEnd] = []
+    unexplained: list[OneEnd] = []
+    """Runs in a trace of the other side, which recorded no handoff and no call at that time."""
+    elsewhere: list[OneEnd] = []
+    """Handoffs to or from an agent that the other side does not have, such as a third party's."""
+    notes: list[str] = []
+
+    @property
+    def exit_code(self) -> int:
+        codes: dict[Any, int] = {**EXIT_CODES, **_EXIT_CODES}
+        return codes[self.verdict]
+
+    def __bool__(self) -> bool:
+        return self.exit_code == 0
+
+
+def bind(
+    a: StrPath,
+    b: StrPath,
+    keys: Iterable[PublicKey] | PublicKey = (),
+    *,
+    home: StrPath | None = None,
+    **options: Any,
+) -> Binding:
+    """Verify `a` and `b`, each anything that `verify` takes, and then compare their handoffs.
+
+    `keys` and `options`, such as `trust`, are those of `verify`, and hold for both sides.
+    """
+    trusted = log_keys(keys)
+    sides = verify(a, trusted, home=home, **options), verify(b, trusted, home=home, **options)
+    verified = worst(sides[0].verdict, sides[1].verdict)
+    if EXIT_CODES[verified] == 1:
+        return Binding(verified, sides)
+    if shared := {j.origin for j in sides[0].journals} & {j.origin for j in sides[1].journals}:
+        raise UsageError(f"both sides hold the journal {shared.pop()}: give two different parties")
+    sources = []
+    for side, path in enumerate((a, b)):
+        signed = {one.path: one.signed for one in sides[side].journals}
+        journals = find_evidence(path, find_home(home))
+        sources += [Source(side, one, signed.get(str(one), 0)) for one in journals]
+    found = Binding("agree", sides)
+    _describe(found, Matching(sources), sources)
+    found.verdict = _agreement(found, sources)
+    if found.verdict != "disagree" and EXIT_CODES[verified]:
+        found.verdict = verified
+    if {j.key for j in sides[0].journals} & {j.key for j in sides[1].journals}:
+        found.notes.append("One key signed both sides, so they are not independent of each other.")
+    return found
+
+
+def _describe(found: Binding, matching: Matching, sources: list[Source]) -> None:
+    names: dict[str | None, str | None] = {}  # so that a long list holds each name once
+
+    def named(end: End) -> OneEnd:
+        sender, receiver, event = (
+            names.setdefault(n, n) for n in (end.sender, end.receiver, end.event)
+        )
+        journal = sources[end.source].evidence.name
+        return OneEnd(_SIDES[end.side], journal, end.seq, event or "", sender, receiver, end.trace)
+
+    for (side, sender, receiver, basis), count in matching.matched.most_common():
+        found.matched.append(Matched(_SIDES[side], sender, receiver, basis, count))
+    found.differing = [(named(sent), named(received)) for sent, received in matching.differing]
+    for source in sources:
+        matching.agents[source.side].add(source.evidence.name)
+    for end in sorted(matching.alone, key=lambda end: (end.source, end.seq)):
+        other = end.receiver if end.event == "handoff_sent" else end.sender
+        if not end.event.startswith("handoff"):
+            found.unexplained.append(named(end))
+        # With no match at all, the other side may simply have left out its whole agent.
+        elif other is None or other in matching.agents[1 - end.side] or not found.matched:
+            found.one_sided.append(named(end))
+        else:
+            found.elsewhere.append(named(end))
+
+
+def _agreement(found: Binding, sources: list[Source]) -> Agreement:
+    """A side that holds only some of its records cannot be blamed for one that it lacks."""
+    partial = {
+        _SIDES[side]
+        for side, evidence, _ in sources
+        if evidence.is_selection or evidence.segments.firsts[0] > 0
+    }
+    for side in sorted(partial):
+        found.notes.append(f"{side} is a selection or was pruned, so it may have other handoffs.")
+    if found.differing or any(not partial - {end.side} for end in found.one_sided):
+        return "disagree"
+    if found.one_sided or found.unexplained:
+        return "undecided"
+    return "agree" if found.matched else "unrelated"

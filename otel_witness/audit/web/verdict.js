@@ -1,0 +1,126 @@
+// Says in plain words what has been checked, and what has not.
+
+const byId = (id) => document.getElementById(id);
+const number = (count) => Number(count).toLocaleString("en");
+const counted = (count, one, many = `${one}s`) => `${number(count)} ${count === 1 ? one : many}`;
+const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
+
+/** Characters that would hide or reorder text are shown, never obeyed. */
+const visible = (text) =>
+  String(text).replace(
+    /[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]/g,
+    (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
+
+/** The one way in which anything gets onto the page: as elements and as text, never as markup. */
+function make(tag, className, ...children) {
+  const element = document.createElement(tag);
+  if (className) element.className = className;
+  for (const child of children) {
+    if (child) element.append(child instanceof Node ? child : visible(child));
+  }
+  return element;
+}
+
+function clock(microseconds) {
+  const date = new Date(microseconds / 1000);
+  return isNaN(date) ? "an unknown time" : date.toISOString().slice(0, 19).replace("T", " ");
+}
+
+function showVerdict({ state, headline, explanation, checks = [] }) {
+  byId("verdict").dataset.state = state;
+  byId("headline").textContent = headline;
+  byId("explanation").textContent = visible(explanation);
+  byId("checks").replaceChildren(...checks.map(([kind, text]) => make("li", kind, text)));
+}
+
+const failure = (why) => ({
+  state: "failed",
+  headline: "Do not rely on this report",
+  explanation: `${why} Its records are not shown. Ask the owner for a new copy.`,
+});
+
+/** The verdict on journals that are intact, given the keys that the reader trusts. */
+async function judge(journals, keys) {
+  const owners = new Set(keys.filter(({ type }) => type === LOG_KEY).map((k) => toHex(k.bytes)));
+  const strangers = journals.filter(({ key }) => !owners.has(toHex(key.bytes)));
+  if (owners.size && strangers.length) {
+    const names = strangers.map(({ name }) => `“${name}”`).join(", ");
+    return {
+      state: "wrong-key",
+      headline: "Not signed by the key that you gave",
+      explanation:
+        `Another key signed ${names}, so the records are not shown. If the owner has more than ` +
+        "one key, give them all. Otherwise, do not rely on this report.",
+    };
+  }
+  const held = counted(sum(journals, ({ records }) => records.length), "record");
+  const gaps = sum(journals, ({ records }) => records.filter(MARKS.gaps).length);
+  const checks = [
+    ["good", `${held} checked against the signature. None has been changed.`],
+    ...contentChecks(journals),
+    ...completenessChecks(journals, gaps),
+    ...(await witnessChecks(journals, keys)),
+  ];
+  const verdict = (state, headline, explanation) => ({ state, headline, explanation, checks });
+  if (!owners.size) {
+    const why = "Anyone could have signed these records. Give the owner's key to see if they did.";
+    return verdict("unpinned", "Intact, but the author is not confirmed yet", why);
+  }
+  if (journals.some(({ revoked }) => revoked)) {
+    const why =
+      "Only what witnesses saw before then can be trusted, which this page cannot judge. " +
+      "Have someone run “otel-witness verify --trust” on this file.";
+    return verdict("revoked", "Signed by a key that has been revoked", why);
+  }
+  const signed = "These records were signed with the key that you gave, and have not changed since.";
+  if (gaps) return verdict("incomplete", "Verified, but some activity went unrecorded", signed);
+  const part = journals.some(({ selection }) => selection);
+  return verdict("verified", part ? "Verified, as a selection" : "Verified", signed);
+}
+
+function contentChecks(journals) {
+  const count = sum(journals, ({ content }) => content.size);
+  return count
+    ? [["good", `The content of ${counted(count, "record")} is disclosed, and is as recorded.`]]
+    : [["info", "No content is disclosed: no prompts, arguments or results."]];
+}
+
+function completenessChecks(journals, gaps) {
+  const checks = [];
+  for (const { name, selection, records, size, first } of journals) {
+    const part = `${number(records.length)} of the ${number(size)} records of “${name}”`;
+    if (selection) {
+      checks.push(["warn", `A selection: ${part}. It does not prove that nothing else happened.`]);
+    } else if (first) {
+      checks.push(["info", `The first ${counted(first, "record")} of “${name}” were pruned.`]);
+    }
+  }
+  if (!checks.length) checks.push(["good", "None is missing, up to the last one signed here."]);
+  if (gaps) checks.push(["warn", `${counted(gaps, "gap")} where the recorder lost something.`]);
+  return checks;
+}
+
+async function witnessChecks(journals, keys) {
+  const checks = [];
+  for (const key of keys.filter(({ type }) => type !== LOG_KEY)) {
+    if (key.type !== WITNESS_KEY) {
+      checks.push(["info", `This page cannot check the kind of key given for ${key.name}.`]);
+      continue;
+    }
+    for (const journal of journals) {
+      const most = await witnessed(journal, key);
+      const all = most?.size > journal.records.at(-1).seq;
+      const what = all ? "these records" : `the first ${counted(most?.size ?? 0, "record")}`;
+      const which = journals.length > 1 ? ` of “${journal.name}”` : "";
+      const seen = most ? `had seen ${what}${which} by ${clock(most.time)} UTC` : "has not signed";
+      checks.push([all ? "good" : "warn", `The witness ${key.name} ${seen}${most ? "" : which}.`]);
+    }
+  }
+  if (checks.length) return checks;
+  const cosigned = journals.some((one) => one.checkpoints.some((c) => c.signatures.length > 2));
+  const risk = "the owner could have rewritten them";
+  return cosigned
+    ? [["info", `Unless you add the keys of the witnesses that signed too, ${risk}.`]]
+    : [["info", `No witness has signed the records, so ${risk}.`]];
+}

@@ -1,0 +1,195 @@
+// Checks the embedded journals, by the steps of docs/dossier-format.md.
+// A record is parsed from the same string that is hashed, and the page shows nothing else.
+
+const MEMBER =
+  /^journals\/([\w.=+~@-]+)\/(?:(checkpoint|revocation)|(cosigned)\/\d{12}-\d+\.note|(records|selected|disclosed)\/(\d{12})\.jsonl)$/;
+const SKIP = /^\{"skip":([1-9]\d{0,14}),"hash":"([0-9a-f]{64})"\}$/;
+const DISCLOSURE = /^\{"seq":(0|[1-9]\d*),"salt":"([0-9a-f]{32})","payload":/;
+const BATCH = 4096;
+const DAMAGED = "The file is damaged, or has been edited.";
+
+/** Resolves to the journals, or throws Broken. It trusts no key: `judge` does that. */
+async function checkReport(onProgress) {
+  const elements = [...document.querySelectorAll("script[data-file]")];
+  if (document.getElementById("end")?.dataset.count !== String(elements.length)) {
+    throw new Broken("The file is cut short, or part of it has been removed.");
+  }
+  const members = elements.map(readMember);
+  const total = members.reduce((sum, member) => sum + member.text.length, 0);
+  let done = 0;
+  const journals = [];
+  for (const name of new Set(members.map((member) => member.journal))) {
+    const own = members.filter((member) => member.journal === name);
+    journals.push(await checkJournal(name, own, (more) => onProgress((done += more) / total)));
+  }
+  for (const { path, text, sum } of members) {
+    if (toHex(await sha256(utf8(path + text))) !== sum) throw new Broken(DAMAGED);
+  }
+  if (!journals.length) throw new Broken("The file holds no records.");
+  return journals;
+}
+
+function readMember(element) {
+  const { file: path, sum } = element.dataset;
+  const match = MEMBER.exec(path);
+  const escaped = element.textContent;
+  if (!match || element.type !== "text/plain" || /%(?!25|3C|0D|00)/.test(escaped)) {
+    throw new Broken(DAMAGED);
+  }
+  const text = escaped.includes("%") ? decodeURIComponent(escaped) : escaped;
+  const kind = match[2] ?? match[3] ?? match[4];
+  return { path, sum, text, kind, journal: match[1], first: Number(match[5]) };
+}
+
+function linesOf(member) {
+  const lines = member.text.split("\n");
+  if (lines.pop() !== "") throw new Broken(DAMAGED);
+  return lines;
+}
+
+function parseRecord(line, seq) {
+  let record;
+  try {
+    record = JSON.parse(line);
+  } catch {
+    // reported below
+  }
+  if (!Number.isInteger(record?.seq) || (seq !== undefined && record.seq !== seq)) {
+    throw new Broken(seq === undefined ? DAMAGED : `Record ${seq} has been changed or removed.`);
+  }
+  return record;
+}
+
+async function checkJournal(name, members, onProgress) {
+  const of = (kind) => members.filter((member) => member.kind === kind);
+  const [newest, ...others] = of("checkpoint");
+  const selection = of("selected").length > 0;
+  if (others.length || (selection && of("records").length)) throw new Broken(DAMAGED);
+  const checkpoint = parseCheckpoint(newest?.text ?? "");
+  const journal = {
+    name,
+    selection,
+    origin: checkpoint.origin,
+    size: checkpoint.size,
+    first: of("records")[0]?.first ?? 0,
+    revoked: of("revocation").length > 0,
+    records: [],
+    content: new Map(),
+  };
+  const kept = of("cosigned").map((member) => parseCheckpoint(member.text));
+  journal.checkpoints = [checkpoint, ...kept.filter(({ size }) => size >= journal.first)];
+
+  // 1. The records, in order, rebuild the root of each checkpoint.
+  const roots = await rebuild(journal, of(selection ? "selected" : "records"), onProgress);
+  if (journal.checkpoints.some(({ size, root }) => roots.get(size) !== root)) {
+    throw new Broken("The records are not the ones that were signed.");
+  }
+  // 2. Each checkpoint is signed by the key that the records name.
+  const header = journal.records.find(({ event }) => event === "journal_open" || event === "prune");
+  [journal.key] = await keysIn(String(header?.key));
+  if (journal.key?.type !== LOG_KEY || header.format !== 1) throw new Broken(DAMAGED);
+  for (const signed of journal.checkpoints) await checkSignature(signed, header, journal.key);
+  // 3. Each disclosed payload is the one that its record commits to.
+  await checkContent(journal, of("disclosed"));
+  return journal;
+}
+
+async function checkSignature(checkpoint, header, key) {
+  for (const name of [header.origin, "otel-witness"]) {
+    const claimed = signaturesOf(checkpoint, await namedKey(name, LOG_KEY, key.bytes));
+    const holds = claimed.map(({ value }) => signatureHolds(key, checkpoint.text, value));
+    const allHold = claimed.length && (await Promise.all(holds)).every(Boolean);
+    if (!allHold || checkpoint.origin !== header.origin) {
+      throw new Broken("The signature does not match the records.");
+    }
+  }
+}
+
+/** Fills in `journal.records`, and gives the root at the size of each checkpoint. */
+async function rebuild(journal, members, onProgress) {
+  const tree = journal.first ? prunedTree(journal.first, members) : new Tree();
+  const wanted = new Set(journal.checkpoints.map(({ size }) => size));
+  const roots = new Map();
+  if (tree.end && wanted.has(tree.end)) roots.set(tree.end, await tree.root());
+  let previous = null;
+  for (const member of members) {
+    if (member.first !== tree.end) throw new Broken(`Record ${tree.end} has been removed.`);
+    const lines = linesOf(member);
+    for (let at = 0; at < lines.length; at += BATCH) {
+      const batch = lines.slice(at, at + BATCH);
+      const skips = batch.map((line) => journal.selection && SKIP.exec(line));
+      const hashes = await Promise.all(
+        batch.map((line, n) => (skips[n] ? fromHex(skips[n][2]) : leafHash(line))),
+      );
+      for (const [n, line] of batch.entries()) {
+        const size = skips[n] ? Number(skips[n][1]) : 1;
+        if (2 ** Math.round(Math.log2(size)) !== size || tree.end % size) throw new Broken(DAMAGED);
+        if (!skips[n]) {
+          const record = parseRecord(line, tree.end);
+          if (previous && record.prev !== toHex(previous)) {
+            throw new Broken(`Record ${tree.end - 1} or ${tree.end} has been changed.`);
+          }
+          journal.records.push(record);
+        }
+        previous = skips[n] ? null : hashes[n];
+        tree.push(size, hashes[n]);
+        if (wanted.has(tree.end)) roots.set(tree.end, await tree.root());
+      }
+      await tree.fold();
+      onProgress((member.text.length * batch.length) / lines.length);
+    }
+  }
+  if (tree.end !== journal.size) throw new Broken("Records have been added or removed.");
+  return roots;
+}
+
+/** A prune record stands for the records before `first`. The signed root vouches for it. */
+function prunedTree(first, members) {
+  const record = members
+    .filter(({ text }) => text.includes('"event":"prune"'))
+    .flatMap((member) => linesOf(member).filter((line) => line.includes('"event":"prune"')))
+    .map((line) => parseRecord(line))
+    .find((one) => one.event === "prune" && one.first === first);
+  const hashes = [...(record?.frontier ?? [])];
+  const tree = new Tree();
+  for (let size = 2 ** 40; size >= 1; size /= 2) {
+    if (tree.end + size > first) continue;
+    if (!/^[0-9a-f]{64}$/.test(hashes[0])) throw new Broken("The first records have been removed.");
+    tree.push(size, fromHex(hashes.shift()));
+  }
+  return tree;
+}
+
+async function checkContent(journal, members) {
+  if (!members.length) return;
+  const commitments = new Map(journal.records.map(({ seq, commitment }) => [seq, commitment]));
+  const check = async (line) => {
+    const start = DISCLOSURE.exec(line);
+    if (!start || !line.endsWith("}")) throw new Broken(DAMAGED);
+    const seq = Number(start[1]);
+    const payload = line.slice(start[0].length, -1);
+    if (toHex(await sha256(concat(fromHex(start[2]), utf8(payload)))) !== commitments.get(seq)) {
+      throw new Broken(`The content of record ${seq} has been changed.`);
+    }
+    journal.content.set(seq, payload);
+  };
+  for (const member of members) await Promise.all(linesOf(member).map(check));
+}
+
+/** The most that a witness has cosigned of a journal, and when; null if nothing. */
+async function witnessed(journal, key) {
+  let most = null;
+  for (const checkpoint of journal.checkpoints) {
+    for (const { value } of signaturesOf(checkpoint, key)) {
+      const time = BigInt(`0x0${toHex(value.subarray(0, 8))}`);
+      const message = `cosignature/v1\ntime ${time}\n${checkpoint.text}`;
+      if (!(await signatureHolds(key, message, value.subarray(8)))) {
+        throw new Broken(`The signature of the witness ${key.name} does not match.`);
+      }
+      if (time && checkpoint.size > (most?.size ?? 0)) {
+        most = { size: checkpoint.size, time: Number(time) * 1e6 };
+      }
+    }
+  }
+  return most;
+}
