@@ -1,6 +1,13 @@
 #!/usr/bin/env bash
 # Every agent framework, really run. CrewAI's pins need an environment of its own.
+# With a driver's name, only its conformance suite, where no other framework holds its version back.
 . "$(dirname "$0")/../lib.sh"
+
+conformance=tests/frameworks/test_conformance.py
+if [ $# = 1 ]; then
+  environment "$1" --upgrade -e ".[test,guard,${1//_/-}]" -r "tests/frameworks/requirements/$1.txt"
+  exec "$BIN/python" -m pytest -q "$conformance" -k "[$1-"
+fi
 
 others=()
 for file in tests/frameworks/requirements/*.txt; do
@@ -15,7 +22,6 @@ crewai="$BIN"
 environment frameworks -e ".[test,guard,$extras]" witness-log "${others[@]}"
 
 # The conformance suite picks the drivers that belong to the environment that it runs in.
-conformance=tests/frameworks/test_conformance.py
 crewai_tests=(tests/frameworks/test_*crewai*.py)
 "$BIN/python" -m pytest -q -p no:cacheprovider "$conformance" &
 suite=$!

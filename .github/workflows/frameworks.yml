@@ -11,7 +11,25 @@ permissions:
 jobs:
   conformance:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 20
+    strategy:
+      fail-fast: false
+      matrix:
+        driver:
+          - adk
+          - agent_framework
+          - agno
+          - autogen
+          - bedrock
+          - claude_agent_sdk
+          - crewai
+          - langchain
+          - langgraph
+          - llamaindex
+          - mcp
+          - openai_agents
+          - pydantic_ai
+          - strands
     steps:
       - uses: actions/checkout@v4
         with:
@@ -19,5 +37,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      # Nothing is cached or pinned, so each run gets the newest releases that install together.
-      - run: .ci/steps/40-frameworks.sh
+      - run: .ci/steps/40-frameworks.sh ${{ matrix.driver }}

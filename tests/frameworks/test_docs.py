@@ -42,6 +42,11 @@ def test_every_framework_has_a_driver_that_does_not_know_us():
         assert not re.search("otel.witness", source), name
 
 
+def test_every_driver_is_run_against_its_latest_release():
+    workflow = (ROOT / ".github" / "workflows" / "frameworks.yml").read_text()
+    assert re.findall(r"^ +- (\w+)$", workflow, re.MULTILINE) == driver_names()
+
+
 def test_the_table_says_what_the_drivers_declare():
     assert TABLE.findall(PAGE.read_text()) == [table()]
 
