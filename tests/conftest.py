@@ -18,7 +18,7 @@ def home(tmp_path, monkeypatch):
     yield tmp_path / "home"
     if WitnessSpanProcessor.newest is not None:
         WitnessSpanProcessor.newest.shutdown()
-        WitnessSpanProcessor.newest = None
+    WitnessSpanProcessor.newest, WitnessSpanProcessor.defaults = None, (None, {})
 
 
 def _fail_if_skipped(report):

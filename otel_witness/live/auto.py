@@ -37,7 +37,12 @@ def start(home: StrPath | None = None, **options: Unpack[Options]) -> "WitnessSp
     from otel_witness.spans.processor import WitnessSpanProcessor
 
     with _lock:
-        chosen = WitnessSpanProcessor(home, **options) if home or options else processor()
+        if home or options:
+            WitnessSpanProcessor.defaults = None, {}
+            chosen = WitnessSpanProcessor(home, **options)
+            WitnessSpanProcessor.defaults = home, dict(options)
+        else:
+            chosen = processor()
         _use(chosen)
         watch()
         return chosen

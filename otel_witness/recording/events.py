@@ -75,6 +75,8 @@ class Request(Struct):
     call_id: str | None = None
     arguments: Any = UNSET
     reasoning: str | None = None
+    agent: str | None = None
+    """Who was asked, once that agent has ended with the call still to come."""
     seen: bool = False
     stale: bool = False
     """A later turn has asked for other calls since."""

@@ -101,6 +101,8 @@ class Recorder:
                 {"tool": r.tool, "call_id": r.call_id, "arguments": r.arguments or None}
                 for r in unseen
             ]
+            for request in unseen:
+                request.agent = request.agent or _named(agent)
             if agent.scope is not None:
                 agent.scope.unseen = (agent.scope.unseen + unseen)[: requests.MAX_UNSEEN]
         outlet.write(record, self._encode(outlet, payload, agent), None, agent)
@@ -114,6 +116,9 @@ class Recorder:
         tool = call.name = clear_text(call.name)
         if call.call_id is not None:
             call.call_id = clear_text(call.call_id)
+        if scope is not None and scope.unseen and (asked := requests.claim_from_ended(scope, call)):
+            call.agent = call.agent or (asked.agent if scope.workflow else None)
+            call.reasoning = call.reasoning or asked.reasoning
         if call.agent is not None:
             call.agent = clear_text(call.agent)
         elif scope is not None and not scope.workflow:

@@ -35,6 +35,15 @@ def claim(agent: Agent, call: Call) -> Request | None:
     return found
 
 
+def claim_from_ended(agent: Agent, call: Call) -> Request | None:
+    """In a graph, one node asks for a call and a sibling makes it. Only its id can join the two."""
+    for request in agent.unseen:
+        if call.call_id and (request.call_id, request.tool) == (call.call_id, call.name):
+            agent.unseen = [other for other in agent.unseen if other is not request]
+            return request
+    return None
+
+
 def unseen(agent: Agent) -> list[Request]:
     """What was asked of this agent, or of one inside it, and never ran."""
     return (agent.unseen + [r for r in agent.requests if not r.seen])[:MAX_UNSEEN]

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 from opentelemetry import baggage, trace
 from opentelemetry import context as otel_context
@@ -32,9 +32,13 @@ class WitnessSpanProcessor(SpanProcessor):
 
     newest: "WitnessSpanProcessor | None" = None
     """The one that `step`, `record_decision` and the instrumentations record through."""
+    defaults: ClassVar[tuple[StrPath | None, dict[str, Any]]] = (None, {})
+    """What `instrument` was given. A processor made later must not quietly drop its rules."""
 
     def __init__(self, home: StrPath | None = None, **options: Unpack[Options]) -> None:
-        self.settings = read_settings(home, options)
+        given = {name: value for name, value in options.items() if value is not None}
+        inherited_home, inherited = self.defaults
+        self.settings = read_settings(home or inherited_home, inherited | given)
         self.recorder = build_recorder(self.settings)
         self.tracker = Tracker(self.recorder)
         self.providers: weakref.WeakSet[TracerProvider] = weakref.WeakSet()

@@ -100,3 +100,13 @@ def test_a_wrong_setting_stops_the_program_before_it_starts(prefix):
     )
     assert (done.returncode, done.stdout) == (2, "")
     assert "OTEL_WITNESS_SYNC" in done.stderr
+
+
+def test_a_processor_made_later_keeps_the_options_of_instrument():
+    python("""
+        import otel_witness
+        otel_witness.instrument(record_content=False)
+        otel_witness.WitnessSpanProcessor(sync=True)
+        otel_witness.step(len)("private")
+    """)
+    assert [decision["payload"] for decision, _ in calls()] == [{}]
