@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from otel_witness.spans.exporter import WitnessSpanExporter as WitnessSpanExporter
     from otel_witness.spans.processor import WitnessSpanProcessor as WitnessSpanProcessor
     from otel_witness.upkeep.forget import forget as forget
+    from otel_witness.upkeep.rotate import revoke as revoke
+    from otel_witness.upkeep.rotate import rotate as rotate
+    from otel_witness.witness.client import submit as submit
 
 _MODULES = {
     "Approval": "guard.approval",
@@ -43,7 +46,10 @@ _MODULES = {
     "read_records": "audit.query",
     "record_decision": "live.manual",
     "report": "audit.report",
+    "revoke": "upkeep.rotate",
+    "rotate": "upkeep.rotate",
     "step": "live.manual",
+    "submit": "witness.client",
     "tool_call": "live.manual",
     "uninstrument": "instrumentations.switch",
     "verify": "audit.verifier",

@@ -1,15 +1,14 @@
 """Builds the recorder that the settings describe. Every way in starts here."""
 
 import logging
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from otel_witness.journal.layout import Place
 from otel_witness.recording.recorder import Recorder
 from otel_witness.settings import Settings
 
 if TYPE_CHECKING:
     from otel_witness.guard.rules import Rules
+    from otel_witness.witness.background import Witnesser
 
 _log = logging.getLogger("otel_witness")
 
@@ -17,7 +16,9 @@ _log = logging.getLogger("otel_witness")
 def build_recorder(settings: Settings, *, enforcing: bool = True) -> Recorder:
     """`enforcing` is false on a route that only ever sees calls which it cannot stop."""
     rules = _rules(settings)
-    recorder = Recorder(settings, _on_seal(settings))
+    witnesser = _witnesser(settings)
+    recorder = Recorder(settings, witnesser.notify if witnesser else None)
+    recorder.on_close = witnesser.flush if witnesser else None
     if rules is None:
         return recorder
     from otel_witness.guard.gate import Guard
@@ -41,7 +42,7 @@ def build_recorder(settings: Settings, *, enforcing: bool = True) -> Recorder:
 def check_files(settings: Settings) -> None:
     """Raise UsageError now for a rules or trust file that would stop a program later."""
     _rules(settings)
-    _on_seal(settings)
+    _witnesser(settings)
 
 
 def _rules(settings: Settings) -> "Rules | None":
@@ -56,9 +57,9 @@ def _rules(settings: Settings) -> "Rules | None":
     return load_rules(settings.rules)
 
 
-def _on_seal(settings: Settings) -> Callable[[Place], object] | None:
+def _witnesser(settings: Settings) -> "Witnesser | None":
     if settings.trust is None:
         return None
     from otel_witness.witness.background import Witnesser
 
-    return Witnesser(settings.trust).notify
+    return Witnesser(settings.trust)

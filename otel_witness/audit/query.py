@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from otel_witness.errors import EvidenceError
 from otel_witness.journal.keys import KeySource, Signer, load_signer, own_signers
 from otel_witness.journal.layout import StrPath, find_home
 from otel_witness.journal.segments import split_lines
+from otel_witness.lazy import lazy
 from otel_witness.records.payload import Payload, decode_payload
 from otel_witness.records.schema import SALT_SIZE, Record, clear_text, decode_record
 from otel_witness.tlog.merkle import leaf_hash
@@ -36,7 +36,7 @@ class Row:
         """Reading its content showed that the line or its vault entry has been changed."""
         self._payloads = journal.payloads
 
-    @cached_property
+    @lazy
     def salted(self) -> bytes | None:
         """The salt and then the payload, exactly as committed to."""
         if self._payloads is None or self.record.commitment is None:
@@ -50,7 +50,7 @@ class Row:
         self.altered = True
         return None
 
-    @cached_property
+    @lazy
     def payload(self) -> Payload | None:
         return None if self.salted is None else decode_payload(self.salted[SALT_SIZE:])
 

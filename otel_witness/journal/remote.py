@@ -97,6 +97,9 @@ class RemotePath(Traversable):
     def __truediv__(self, child: Any) -> "RemotePath":
         return self.joinpath(child)
 
+    def holds(self, data: bytes) -> bool:
+        return self.is_file() and self.read_bytes() == data
+
     def write(self, data: bytes | IO[bytes]) -> None:
         with _explained(self):
             self._client.put_object(Bucket=self._bucket, Key=self._key, Body=data)

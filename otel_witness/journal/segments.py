@@ -3,12 +3,12 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import cached_property
 from importlib.resources.abc import Traversable
 from typing import IO
 
 from otel_witness.errors import EvidenceError
 from otel_witness.journal.layout import CHECKPOINT, RECORDS, segment_name
+from otel_witness.lazy import lazy
 from otel_witness.records.schema import MAX_LINE_BYTES, Record, decode_record
 
 BLOCK_BYTES = 1 << 18
@@ -47,11 +47,11 @@ class Segments:
     def __init__(self, journal: Traversable) -> None:
         self._folder = journal.joinpath(RECORDS)
 
-    @cached_property
+    @lazy
     def _names(self) -> list[str]:
         return [file.name for file in self._folder.iterdir()] if self._folder.is_dir() else []
 
-    @cached_property
+    @lazy
     def firsts(self) -> list[int]:
         """The first seq of each segment, in order."""
         return sorted(int(name[:12]) for name in self._names if _SEGMENT.fullmatch(name))

@@ -7,12 +7,12 @@ against a signed root before use, and verification never reads them.
 
 import os
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
 from otel_witness.errors import EvidenceError
 from otel_witness.journal import files
 from otel_witness.journal.segments import Segments
+from otel_witness.lazy import lazy
 from otel_witness.records.schema import Record
 from otel_witness.tlog.checkpoint import Checkpoint
 from otel_witness.tlog.merkle import HASH_SIZE, Range, cover, leaf_hash, perfect_root
@@ -119,7 +119,7 @@ class StoredTree:
             self._computed[level, index] = perfect_root(below)
         return self._computed[level, index]
 
-    @cached_property
+    @lazy
     def _pruned(self) -> dict[tuple[int, int], bytes]:
         removed = pruned_range(self.segments.header())
         return dict(zip(cover(0, removed.end), removed.hashes, strict=True))

@@ -10,10 +10,11 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from otel_witness.errors import JournalUnusable, StorageError
+from otel_witness.errors import JournalUnusable, StorageError, WitnessError
 from otel_witness.journal import background, debts
 from otel_witness.journal.keys import Signer
 from otel_witness.journal.layout import Place, folder_name
@@ -107,7 +108,7 @@ class Outlet:
         if (journal := self._journal) is None:
             return
         try:
-            journal.seal()
+            _seal(journal)
         except JournalUnusable as error:
             with self._mutex:
                 self._give_up(journal, error)
@@ -127,7 +128,8 @@ class Outlet:
         """Flush, and give up open files. Writing afterwards still works."""
         if self.flush() or self.flush():
             if self._journal is not None:
-                self._journal.close()
+                with suppress(OSError, WitnessError):  # all that was flushed is sealed already
+                    self._journal.close()
         elif count := self._unwritten():
             message = "otel-witness is stopping with %d records of %r unwritten: %s"
             _log.error(message, count, self.name, self._problem)
@@ -225,6 +227,15 @@ class Outlet:
 
 class _Behind(Exception):
     """Earlier records, or opening the journal, must come first."""
+
+
+def _seal(journal: Journal) -> None:
+    try:
+        journal.seal()
+    except JournalUnusable as error:
+        if error.reason != "rotated":
+            raise
+        Journal(journal.place, journal.signer, past_rotation=True).close()
 
 
 def append_linked(

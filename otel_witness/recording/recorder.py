@@ -45,6 +45,7 @@ class Recorder:
         self.settings = settings
         self.destinations = Destinations(settings, on_seal)
         self.gate: Gate | None = None
+        self.on_close: Callable[[], object] | None = None
         self._withholds = not (settings.record_content and settings.record_output)
         self._handoffs: dict[tuple[Hashable, str | None], Handoff] = {}
 
@@ -295,6 +296,8 @@ class Recorder:
     def close(self) -> None:
         for outlet in self.destinations:
             outlet.close()
+        if self.on_close is not None:
+            self.on_close()
 
 
 def _named(agent: Agent | None) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from otel_witness.audit.revocation import REVOCATION
 from otel_witness.errors import EvidenceError, UsageError
 from otel_witness.journal import files, vault
 from otel_witness.journal.checkpoints import SignedCheckpoint
@@ -88,6 +89,9 @@ def _copy_journal(part: SignedPart, root: RemotePath, with_vault: bool, result: 
         file = part.place.public / COSIGNED / one.name
         if one.size <= part.checkpoint.size and sizes.get(one.name) != file.stat().st_size:
             upload(target / COSIGNED / one.name, file.read_bytes())
+    revocation = part.place.public / REVOCATION
+    if revocation.exists() and not (target / REVOCATION).holds(data := revocation.read_bytes()):
+        upload(target / REVOCATION, data)
     if before != part.signed:  # last, so that it never covers records that are not there
         upload(target / CHECKPOINT, bytes(part.signed.note))
     result.records = part.checkpoint.size

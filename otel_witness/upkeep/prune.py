@@ -8,10 +8,11 @@ import msgspec
 from otel_witness.audit.query import microseconds
 from otel_witness.errors import EvidenceError, JournalUnusable
 from otel_witness.journal import files
+from otel_witness.journal.cosigned import Cosigned
 from otel_witness.journal.keys import Signer
 from otel_witness.journal.layout import RECORDS, Place, segment_name, vault_segment_name
 from otel_witness.journal.own import open_own
-from otel_witness.journal.remote import RemotePath, open_url
+from otel_witness.journal.remote import open_url
 from otel_witness.journal.segments import split_lines
 from otel_witness.journal.writer import Journal
 from otel_witness.records.schema import attestation, decode_record
@@ -75,12 +76,16 @@ def _prune(
     if required is not None:
         copies.append(required / "journals" / name)
     closed = [span for span in part.spans if span[1] in part.tree.segments.firsts]
-    due = []
+    cosigned, due = Cosigned(place.public).kept, []
     for first, end in closed:
         data = part.read(first, end)
         if before is not None and not _is_expired(data, before):
             break
-        if (behind := next((c for c in copies if not _holds(c, first, data)), None)) is not None:
+        if cosigned and cosigned[-1].size <= end:  # a witness could never be given a proof again
+            result.stopped = f"witnesses have not cosigned past record {end}: run `witness submit`"
+            break
+        lacking = (c for c in copies if not (c / RECORDS / segment_name(first)).holds(data))
+        if (behind := next(lacking, None)) is not None:
             hint = f"archive it first, or take that address out of {list_file(place.home)}"
             result.stopped = f"records from {first} on are not yet in {behind}: {hint}"
             break
@@ -128,8 +133,3 @@ def _end_segment_if_expired(journal: Journal, before: int) -> None:
             head.attest(attestation("prune", reason="segment_end"), {})
             head.roll()
         journal.seal()
-
-
-def _holds(copy: RemotePath, first: int, data: bytes) -> bool:
-    file = copy / RECORDS / segment_name(first)
-    return file.is_file() and file.read_bytes() == data
