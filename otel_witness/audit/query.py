@@ -16,6 +16,7 @@ from otel_witness.errors import EvidenceError
 from otel_witness.journal.keys import KeySource, Signer, load_signer, own_signers
 from otel_witness.journal.layout import StrPath, find_home
 from otel_witness.journal.segments import split_lines
+from otel_witness.journal.vault import VaultReader
 from otel_witness.lazy import lazy
 from otel_witness.records.payload import Payload, decode_payload
 from otel_witness.records.schema import SALT_SIZE, Record, clear_text, decode_record
@@ -135,6 +136,11 @@ class Reader:
 
     def rows(self, wanted: Filter, last: int | None) -> Iterator[Row]:
         parts = self.evidence.parts()
+        if wanted.trace and isinstance(vault := self.payloads, VaultReader):
+            # The newest segment may have grown since its list was made, if a roll was cut off.
+            firsts, trace = self.evidence.segments.firsts[:-1], wanted.trace.lower()
+            closed = zip(firsts, parts, strict=False)
+            parts[:-1] = [part for first, part in closed if not vault.lacks_trace(first, trace)]
         if last is None:
             for part in parts:
                 yield from self._rows(part, wanted)

@@ -12,7 +12,7 @@ from hashlib import sha256
 from io import BufferedReader, FileIO
 
 from otel_witness.errors import EvidenceError, JournalUnusable
-from otel_witness.journal import files, vault
+from otel_witness.journal import files, traces, vault
 from otel_witness.journal.checkpoints import SignedCheckpoint
 from otel_witness.journal.keys import Signer
 from otel_witness.journal.layout import CHECKPOINT, RECORDS, Place, segment_name
@@ -100,6 +100,8 @@ class Head:
         self.first, self.offset, self._vault_offset = first, offset, 0
         self.fd, self._vault_fd = self._records.fileno(), self._vault.fileno()
         self._last_entry = 0, 0
+        self._traces: set[str | None] = set()
+        self._wrote_all = not offset  # and so knows this segment's trace ids without reading it
         self._deadline = 0
         self.folders_synced = False
 
@@ -134,6 +136,7 @@ class Head:
         while True:
             last, torn = self._follow()
             if last:
+                self._wrote_all = False
                 self._last_entry = 0, 0
                 self._skip_vault_to(self.size)
                 start, end = self._last_entry
@@ -231,6 +234,7 @@ class Head:
 
     def _encode(self, record: Record, salted: bytes) -> tuple[bytes, bytes, bytes]:
         """The line with its newline, its leaf hash, and its vault entry."""
+        self._traces.add(record.trace_id)
         line = encode_record(record)
         leaf = sha256(b"\0" + line).digest()
         sealed = self._encrypt(leaf[:12], salted, leaf)
@@ -262,6 +266,10 @@ class Head:
             return
         self.trim_vault()
         files.sync_data(self.fd)
+        found = (
+            self._traces if self._wrote_all else traces.read_from(self.place.segment(self.first))
+        )
+        traces.store(self.place.vault, self.first, self._cipher, found)
         self.place.segment(self.size).touch(0o644)
         self.offset = -1  # should entering fail, the next writer of this head opens a new one
         self._enter(self.size, 0)

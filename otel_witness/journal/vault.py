@@ -12,12 +12,14 @@ import struct
 from bisect import bisect_right
 from collections.abc import Iterator
 from importlib.resources.abc import Traversable
+from pathlib import Path
 from typing import IO
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from otel_witness.errors import EvidenceError
+from otel_witness.journal import traces
 from otel_witness.journal.keys import Signer
 from otel_witness.journal.layout import vault_segment_name
 
@@ -108,6 +110,10 @@ class VaultReader:
         if salted is None and any(sealed[-TAG_SIZE:]):
             raise EvidenceError(f"record {seq} and its vault entry do not match")
         return salted
+
+    def lacks_trace(self, first: int, start_of_id: str) -> bool:
+        folder = self._folder
+        return isinstance(folder, Path) and traces.lacks(folder, first, self._cipher, start_of_id)
 
     def close(self) -> None:
         if self._stream is not None:

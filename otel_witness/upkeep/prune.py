@@ -7,7 +7,7 @@ import msgspec
 
 from otel_witness.audit.query import microseconds
 from otel_witness.errors import EvidenceError, JournalUnusable
-from otel_witness.journal import files
+from otel_witness.journal import files, traces
 from otel_witness.journal.cosigned import Cosigned
 from otel_witness.journal.keys import Signer
 from otel_witness.journal.layout import RECORDS, Place, segment_name, vault_segment_name
@@ -114,6 +114,7 @@ def _prune(
     kept = vault_segment_name(due[-1][1] if due else part.spans[0][0])
     for file in place.vault.glob("*.vault"):
         if file.name < kept:
+            traces.list_file(place.vault, int(file.stem)).unlink(missing_ok=True)
             file.unlink()
 
 

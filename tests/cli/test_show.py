@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from otel_witness import step
+from otel_witness.journal import head
 from tests.support import cli, python, record_runs, records
 
 
@@ -111,3 +112,15 @@ def test_help_loads_neither_the_sdk_nor_cryptography():
         main(["--help"], standalone_mode=False)
         assert not {"opentelemetry", "cryptography", "rich"} & sys.modules.keys()
     """)
+
+
+def test_a_trace_is_found_in_any_segment_whatever_the_cache_says(home, monkeypatch):
+    monkeypatch.setattr(head, "SEGMENT_BYTES", 20_000)
+    record_runs(30)
+    record_runs(120)
+    wanted = {r["trace_id"]: r["seq"] for r in records("user_prompt_submit")[::7]}
+    lists = sorted((home / "vault/shop/traces").iterdir())
+    for _ in "intact", "swapped":
+        for trace, seq in wanted.items():
+            assert [r["seq"] for r in records(trace=trace[:12])] == [*range(seq, seq + 6)]
+        lists[0].write_bytes(lists[1].read_bytes())

@@ -1,0 +1,129 @@
+"""Verifying, searching, reopening and erasing, in journals from 10 to 10 million records."""
+
+import statistics
+import sys
+import time
+
+import witness_log
+
+from benchmarks.harness import (
+    QUICK,
+    compare_processes,
+    fill_home,
+    scratch,
+    script,
+    table,
+    whole_process,
+)
+from otel_witness import read_records
+from otel_witness.journal.keys import home_signer
+from otel_witness.journal.opening import open_journal
+
+SIZES = (10, 10_000) if QUICK else (10, 10_000, 1_000_000, 10_000_000)
+PEER_LIMIT = 1_000_000
+"""The peer holds everything in memory, and would need some 20 GB for ten times this."""
+
+PEER_VERIFY = """
+import json, sys, witness_log
+report = witness_log.verify_dossier_json(open(sys.argv[1]).read(), expected_identity_pubkey=sys.argv[2])
+assert json.loads(report)["verdict"] != "invalid"
+"""
+PEER_FORGET = """
+import sys, witness_log
+with witness_log.open(sys.argv[1], store_payloads=True) as log:
+    log.forget(1)
+"""
+MEMORY = """
+import resource, sys, otel_witness
+work = otel_witness.step(lambda order: "done")
+for run in range(int(sys.argv[1]) // 10):
+    with otel_witness.agent_run("triage", "Please look.", user_id=run):
+        for order in range(10):
+            work(order)
+"""
+
+
+def fill_peer(path, records):
+    """Returns its key."""
+    with witness_log.open(str(path), store_payloads=True) as log:
+        call = witness_log.step(log)(lambda order: "done")
+        for n in range(records // 2):
+            call(n)
+        path.with_suffix(".json").write_text(log.to_dossier_json())
+        return log.identity_pubkey_hex()
+
+
+def milliseconds(action, rounds):
+    def once():
+        began = time.perf_counter()
+        action()
+        return (time.perf_counter() - began) * 1e3
+
+    return statistics.median(once() for _ in range(rounds))
+
+
+def measure(size):
+    with scratch() as folder:
+        home, peer, compared = folder / "home", folder / "peer", size <= PEER_LIMIT
+        fill_home(home, size)
+        key, signer = fill_peer(peer, size) if compared else None, home_signer(home)
+        trace = next(read_records(home=home, tool="refund"))["trace_id"]
+        ours = [script("otel-witness"), "--home", home]
+        commands = {
+            "verify": [*ours, "verify"],
+            "trace": [*ours, "show", "--trace", trace],
+            "last": [*ours, "show", "--last", 50],
+        }
+        if compared:
+            commands["peer"] = [sys.executable, "-c", PEER_VERIFY, peer.with_suffix(".json"), key]
+        runs = compare_processes(commands, 3)
+        verify, theirs = runs["verify"], runs.get("peer")
+        reopen = milliseconds(lambda: open_journal(home, "bench", signer).close(), 5)
+        peer_reopen = compared and milliseconds(
+            lambda: witness_log.open(str(peer), store_payloads=True).close(), 1
+        )
+        erasures = [None] * 3
+        if compared:
+            erasures = [
+                "{:.2f} s, {:,.0f} MB".format(*whole_process(command))
+                for command in (
+                    [*ours, "forget", "--user", "u-0"],
+                    [*ours, "forget", "--seq", 2],
+                    [sys.executable, "-c", PEER_FORGET, peer],
+                )
+            ]
+    compare = [*theirs, theirs.seconds / verify.seconds] if theirs else [None] * 3
+    searches = runs["trace"].seconds, runs["last"].seconds
+    return (
+        (size, *verify, *compare),
+        (size, reopen, peer_reopen or None, *searches),
+        (size, *erasures),
+    )
+
+
+def main():
+    verifying, searching, erasing = zip(*map(measure, SIZES), strict=True)
+    print(
+        "Commands are whole processes on a warm page cache, and memory is that of the largest one. "
+        "The peer verifies a dossier of as many leaves, and is not run on 10 million.\n"
+    )
+    table(["Records", "`verify`, s", "MB", "Peer, s", "Peer MB", "Times as fast"], verifying)
+    table(
+        ["Records", "Reopen, ms", "Peer, ms", "`show --trace`, s", "`show --last 50`, s"], searching
+    )
+    table(["Records", "`forget --user`", "`forget --seq`", "Peer, one leaf"], erasing[:3])
+    few, many = (200, 2000) if QUICK else (20_000, 2_000_000)
+    with scratch() as home:
+        small, large = (
+            whole_process([sys.executable, "-c", MEMORY, calls], OTEL_WITNESS_HOME=home).megabytes
+            for calls in (few, many)
+        )
+    print(
+        f"A writer peaks at {small:.1f} MB after {few:,} calls, and {large:.1f} MB after {many:,}."
+    )
+    runs = compare_processes({"help": [script("otel-witness"), "--help"]}, 9)
+    print(f"`otel-witness --help` takes {runs['help'].seconds * 1e3:.0f} ms.")
+
+
+if __name__ == "__main__":
+    main()
