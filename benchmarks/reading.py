@@ -25,7 +25,8 @@ PEER_LIMIT = 1_000_000
 
 PEER_VERIFY = """
 import json, sys, witness_log
-report = witness_log.verify_dossier_json(open(sys.argv[1]).read(), expected_identity_pubkey=sys.argv[2])
+dossier, key = open(sys.argv[1]).read(), sys.argv[2]
+report = witness_log.verify_dossier_json(dossier, 0.5, expected_identity_pubkey=key)
 assert json.loads(report)["verdict"] != "invalid"
 """
 PEER_FORGET = """

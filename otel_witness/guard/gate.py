@@ -89,6 +89,10 @@ class Guard:
         self._never_judged: set[tuple[str | None, str | None]] = set()
         self._said_so = not enforcing
 
+    @property
+    def referee(self) -> "Referee | None":
+        return self._referee
+
     def started(self, call: Call) -> None:
         if self._referee is None:
             return

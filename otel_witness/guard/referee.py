@@ -82,6 +82,12 @@ class Referee:
                 _count(found, 1)
         return found
 
+    def reinstate(self, assessment: Assessment) -> None:
+        """The call was let through, whatever the rules make of it now."""
+        with _lock:
+            if not assessment.counted:
+                _count(assessment, 1)
+
     def withdraw(self, assessment: Assessment) -> None:
         """The call will not run after all."""
         with _lock:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from otel_witness.errors import JournalUnusable, StorageError, WitnessError
 from otel_witness.journal import background, debts
@@ -93,6 +93,18 @@ class Outlet:
             self._hold(_Waiting(record, payload, decision, parent, opens, salt))
         if self._sync:
             self.flush()
+
+    @property
+    def behind(self) -> bool:
+        """Whether records are waiting in memory."""
+        return bool(self._backlog)
+
+    def journal_of(self, origin: str) -> Journal:
+        """What an activity's `journal` must be, if another process opened it in `origin`."""
+        with self._mutex, suppress(Exception):  # the next write deals with whatever is wrong
+            if (journal := self._open()).origin == origin:
+                return journal
+        return cast(Journal, _Elsewhere(origin))
 
     def lose(self, reason: str, count: int = 1) -> None:
         """Record that something could not be recorded."""
@@ -192,13 +204,16 @@ class Outlet:
         finally:
             self._draining = False
 
-    def _append_first(self) -> None:
-        journal = self._journal
-        if journal is None:
+    def _open(self) -> Journal:
+        if self._journal is None:
             journal = open_journal(self._home, self.name, self._signer(), self._unusable)
             journal.on_seal = self._on_seal
             debts.settle(journal)
             self._journal, self._unusable = journal, None
+        return self._journal
+
+    def _append_first(self) -> None:
+        journal = self._open()
         waiting = self._backlog[0]
         try:
             append_linked(journal, *waiting)
@@ -223,6 +238,12 @@ class Outlet:
                 gap = attestation("gap", reason="removed", count=error.lost)
                 self._backlog.appendleft(_Waiting(gap, b"{}"))
                 self._bytes += 2
+
+
+class _Elsewhere(NamedTuple):
+    """Stands for a journal that is no longer written to. Links need only its origin."""
+
+    origin: str
 
 
 class _Behind(Exception):

@@ -176,6 +176,13 @@ class Recorder:
         call.input = call.result = UNSET
         call.error = call.reasoning = call.delegate = call.handoff = None
 
+    def resume(self, activity: Agent | Call, origin: str, seq: int) -> None:
+        """Take up what another process started, as record `seq` of `origin`. Writes nothing."""
+        self._place(activity)
+        name = activity.agent if isinstance(activity, Call) else _named(activity)
+        outlet = activity.outlet = self.destinations.choose(activity.service, name)
+        activity.journal, activity.seq = outlet.journal_of(origin), seq
+
     def attest(self, call: Call, record: Record, payload: Payload) -> None:
         """Write an attestation, such as an evaluation, about a call that has not ended."""
         if (outlet := call.outlet) is not None:
