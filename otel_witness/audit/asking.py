@@ -145,7 +145,7 @@ class Inquiry:
         elif 0 < size < past.contents.first:
             return "it has seen only records that were since pruned"
         elif latest.signed is not None and not past.admit(latest.signed, f"cosigned by {remote}"):
-            return None
+            return f"the records here do not lead to its checkpoint of size {size}"
         elif kept and kept.records > size and kept.time < self._time - _CLOCK_SKEW:
             return f"it reports {size} records, though it cosigned {kept.records} earlier"
         elif latest.signed is None and size > (kept.records if kept else 0):

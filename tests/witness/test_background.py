@@ -18,6 +18,8 @@ import multiprocessing, os, sys
 from opentelemetry.sdk.trace import TracerProvider
 provider = TracerProvider()  # made first, so that it shuts down after every hook of ours
 import otel_witness
+from otel_witness.witness import background
+background.FLUSH_SECONDS = background.EXIT_SECONDS = float(sys.argv[1])  # the machine may be busy
 provider.add_span_processor(otel_witness.WitnessSpanProcessor())
 def work():
     attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "t"}
@@ -27,8 +29,10 @@ provider.force_flush()
 """
 
 
-def run(world, more):
-    return python(PROGRAM + more, OTEL_WITNESS_TRUST=world.trust, OTEL_SERVICE_NAME="shop")
+def run(world, more, patience=60):
+    return python(
+        PROGRAM + more, patience, OTEL_WITNESS_TRUST=world.trust, OTEL_SERVICE_NAME="shop"
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,7 +57,7 @@ def test_a_witness_that_hangs_holds_up_neither_the_exit_nor_the_others(world):
     release = threading.Event()
     with scripted(lambda *_: (release.wait(), b"", {})) as url:
         world.policy("all", f"witness hung {ABSENT} {url}")
-        done = run(world, "work()")  # it returns although no answer ever comes
+        done = run(world, "work()", 4)  # it returns although no answer ever comes
         release.set()
     assert "not cosigned by witness hung" in done.stderr
     assert world.verify()["verdict"] == "witnessed"

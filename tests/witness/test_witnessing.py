@@ -301,3 +301,19 @@ def test_old_checkpoints_are_thinned_but_no_witness_is_lost(world):
     store = cosigned.Cosigned(place.public)
     assert [store.earliest(seq).checkpoint.size for seq in (0, 2, 3, 25)] == [3, 3, 24, 26]
     assert (store.earliest(26), store.newest().checkpoint.size) == (None, 26)
+
+
+def test_a_dossier_keeps_its_witnesses_and_its_revocation(world):
+    witness = world.witness()
+    witness.now = int(time.time()) - 7200
+    record_runs(2)
+    world.submit()
+    whole, part = world.folder / "whole.zip", world.folder / "part.zip"
+    record_runs(service="billing")
+    assert cli("key", "revoke", "--since", "1h").exit_code == 0
+    assert cli("export", world.journal, "--out", whole).exit_code == 0
+    assert cli("export", world.journal, "--agent", "triage", "--out", part).exit_code == 0
+    for path in whole, part:
+        report = world.verify("--ask-witnesses", path=path)
+        assert (report["verdict"], report["rollback_checked"]) == ("witnessed", True), report
+        assert report["journals"][0]["revoked_at"] and not report["missing_checked"]
