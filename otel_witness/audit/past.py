@@ -54,7 +54,7 @@ class Past:
         self.admit(newest, "signed")
         for one in kept:
             try:
-                one.note.check(self.key)
+                one.check(self.key.public_key)
                 if one.checkpoint.origin != newest.checkpoint.origin:
                     raise EvidenceError("it has another origin")
             except EvidenceError as error:
