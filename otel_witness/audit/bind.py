@@ -12,6 +12,7 @@ from otel_witness.audit.inputs import PublicKey, log_keys
 from otel_witness.audit.verifier import verify
 from otel_witness.errors import UsageError
 from otel_witness.journal.layout import StrPath, find_home
+from otel_witness.tlog.note import VerifierKey
 
 Agreement = Literal["agree", "disagree", "undecided", "unrelated"]
 
@@ -95,9 +96,13 @@ def bind(
     found.verdict = _agreement(found, sources)
     if found.verdict != "disagree" and EXIT_CODES[verified]:
         found.verdict = verified
-    if {j.key for j in sides[0].journals} & {j.key for j in sides[1].journals}:
+    if _signers(sides[0]) & _signers(sides[1]):
         found.notes.append("One key signed both sides, so they are not independent of each other.")
     return found
+
+
+def _signers(report: Report) -> set[bytes]:
+    return {VerifierKey.parse(one.key).public_key for one in report.journals if one.key}
 
 
 def _describe(found: Binding, matching: Matching, sources: list[Source]) -> None:

@@ -81,6 +81,8 @@ class Extract:
         self._disclose = [one for one in disclose if one.journal in (None, evidence.name)]
         origin, size = self.signed.checkpoint[:2]
         self.taken = Taken(evidence.name, origin, size, evidence.is_selection or bool(wanted))
+        if evidence.segments.firsts[:1] != [0] and evidence.header().seq >= size:
+            raise UsageError(f"{evidence} was pruned just now: try again")
         self.matches = 0
         self._seqs = None if wanted is None else self._select(wanted)
 

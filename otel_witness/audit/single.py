@@ -13,11 +13,10 @@ from otel_witness.audit.members import MAX_MEMBER_BYTES
 from otel_witness.audit.packed import Loader, Packed
 from otel_witness.audit.selection import Partial
 from otel_witness.errors import EvidenceError, UsageError
-from otel_witness.journal.keys import KEY_NAME
 from otel_witness.journal.layout import CHECKPOINT, segment_name
 from otel_witness.records.schema import FORMAT, Record, decode_record
 from otel_witness.tlog.merkle import leaf_hash
-from otel_witness.tlog.note import VerifierKey
+from otel_witness.tlog.note import ED25519, VerifierKey
 from otel_witness.tlog.proof_file import ProofFile
 
 MAX_PROOF_BYTES = MAX_MEMBER_BYTES * 3 // 2
@@ -71,6 +70,6 @@ def _key(line: bytes) -> str:
         key = VerifierKey.parse(line.decode())
     except (UsageError, UnicodeDecodeError):
         key = None
-    if key is None or line != str(VerifierKey(KEY_NAME, key.public_key)).encode():
+    if key is None or key.algorithm != ED25519 or line != str(key).encode():
         raise EvidenceError("the key that the proof names was changed")
     return str(key)

@@ -96,7 +96,7 @@ function textOf(record) {
   let text = record.journal.name;
   for (const field of SEARCHED) if (record[field] !== undefined) text += `\n${record[field]}`;
   const content = contentOf(record);
-  const unescaped = content?.includes("\\") ? describeContent(record).flat().join("\n") : "";
+  const unescaped = content?.includes("\\") ? membersOf(record).flat().map(gist).join("\n") : "";
   return `${text}\n${content ?? ""}\n${unescaped}`.toLowerCase();
 }
 
@@ -131,17 +131,25 @@ function stepsOf(run) {
   return steps.sort((a, b) => timeOf(a.first) - timeOf(b.first));
 }
 
-/** [name, text] for each member of a disclosed payload. Numbers keep their every digit. */
-function describeContent(record) {
+/** [name, value] for each member of a disclosed payload. Numbers keep their every digit. */
+function membersOf(record) {
   const payload = contentOf(record);
   if (payload === undefined) return [];
   const exact = (_, value, { source }) => (typeof value === "number" ? JSON.rawJSON(source) : value);
   try {
-    return Object.entries(JSON.parse(payload, exact)).map(([name, value]) => [
-      name,
-      typeof value === "string" ? value : JSON.stringify(value, null, 2),
-    ]);
+    return Object.entries(JSON.parse(payload, exact));
   } catch {
     return [["content", payload]]; // an older browser, which would round large numbers
   }
+}
+
+const inFull = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+
+/** A value without JSON's punctuation. Of a model's message, only the words. */
+function gist(value) {
+  if (value === null || typeof value !== "object" || JSON.isRawJSON(value)) return inFull(value);
+  if (Array.isArray(value)) return value.map(gist).join("; ");
+  if (value.role && value.parts) return gist(value.parts);
+  if (value.type === "text" && value.content) return gist(value.content);
+  return Object.entries(value).map(([name, item]) => `${name}: ${gist(item)}`).join(", ");
 }

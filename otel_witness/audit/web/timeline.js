@@ -95,9 +95,10 @@ function ending({ first, last }) {
 const recordsOf = ({ first, last }) => (last ? [first, last] : [first]);
 
 function preview(step) {
-  const found = new Map(recordsOf(step).flatMap(describeContent));
+  const found = new Map(recordsOf(step).flatMap(membersOf));
+  if (found.get("error")?.message) found.set("error", found.get("error").message);
   const shown = PREVIEWED.filter((name) => found.has(name)).slice(0, 2);
-  return shown.map((name) => found.get(name).slice(0, 300).replace(/\s+/g, " ")).join("  →  ");
+  return shown.map((name) => gist(found.get(name)).slice(0, 300)).filter(Boolean).join(" → ");
 }
 
 function drawStep(step, run, isHit) {
@@ -128,7 +129,7 @@ function drawRecord(record) {
     ["call id", record.call_id],
     ["policy", record.policy],
     ["asked for, but not seen", record.unseen && String(record.unseen)],
-    ...describeContent(record),
+    ...membersOf(record).map(([name, value]) => [name, inFull(value)]),
     ["content", contentOf(record) === undefined && "not disclosed"],
   ];
   const list = make("dl", "");

@@ -96,7 +96,7 @@ function completenessChecks(journals, gaps) {
       checks.push(["info", `The first ${counted(first, "record")} of “${name}” were pruned.`]);
     }
   }
-  if (!checks.length) checks.push(["good", "None is missing, up to the last one signed here."]);
+  if (!checks.length) checks.push(["good", "No record is missing, up to the last one signed here."]);
   if (gaps) checks.push(["warn", `${counted(gaps, "gap")} where the recorder lost something.`]);
   return checks;
 }
