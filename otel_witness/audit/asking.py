@@ -70,8 +70,7 @@ class Inquiry:
             with suppress(EvidenceError):  # verification will say so
                 self._shown.append(journal.checkpoint())
         heard = {remote: _Heard() for remote in remotes(trust.policy)}
-        deadline = time.monotonic() + INQUIRY_SECONDS
-        with_each(heard, lambda remote: self._ask(remote, heard[remote]), deadline)
+        with_each(list(heard), lambda remote, _: self._ask(remote, heard[remote]), INQUIRY_SECONDS)
         # Copies, as a witness that is still answering must not change what is being checked.
         self._heard = {r: _Heard(dict(h.latest), h.listed, h.trouble) for r, h in heard.items()}
 

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import urllib.request
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from http.client import HTTPException
@@ -99,16 +99,17 @@ def _is_http(url: str) -> bool:
     return False
 
 
-def with_each(some: Iterable[Remote], task: Callable[[Remote], object], deadline: float) -> None:
-    """Run `task` for all at once, so that a slow one delays no other. Waits until the deadline."""
-    threads = []
-    for remote in some:
-        thread = threading.Thread(target=task, args=[remote], name="otel-witness", daemon=True)
+def with_each(some: list[Remote], task: Callable[[Remote, float], object], seconds: float) -> None:
+    """Run `task`, given its deadline, for all at once, so that a slow one delays no other."""
+    threads, deadline = [], time.monotonic() + seconds
+    for index, remote in enumerate(some):
+        thread = threading.Thread(None, task, "otel-witness", (remote, deadline), daemon=True)
         try:
             thread.start()
             threads.append(thread)
-        except RuntimeError:  # out of threads, or the interpreter is finishing
-            task(remote)
+        except RuntimeError:  # Python 3.12 starts no thread at exit, so each gets its share in turn
+            now = time.monotonic()
+            task(remote, now + (deadline - now) / (len(some) - index))
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
 

@@ -94,10 +94,9 @@ class Trust:
         if report.witnessed >= _needed(one):
             report.notes.append(f"Its {revoked}. What it recorded was witnessed before then.")
         else:
-            span = f"records {report.witnessed} to {one.contents.end - 1}"
             hint = "" if self.policy.quorum else "; only a quorum, in --trust, can show that"
-            what = f"its {revoked}, and {span} were not witnessed before then{hint}"
-            report.lower("invalid", what, report.witnessed)
+            what = f"records from {report.witnessed} on were not witnessed before then{hint}"
+            report.lower("invalid", f"its {revoked}, and {what}", report.witnessed)
 
     def _explain_distrust(
         self, one: Checked, key: VerifierKey, links: list[tuple[Checked, Checked]]
@@ -127,9 +126,9 @@ class Trust:
         if report.witnessed >= _needed(one):
             report.verdict = "witnessed" if report.verdict == "valid" else report.verdict
         elif report.revoked_at is None:
-            span = f"records {report.witnessed} to {one.contents.end - 1}"
-            what = f"{span} are not cosigned by a quorum, so the key's holder can still change them"
-            report.lower("unwitnessed", what, report.witnessed)
+            what = f"no quorum has cosigned the records from {report.witnessed} on"
+            risk = "the key's holder can still change them"
+            report.lower("unwitnessed", f"{what}, so {risk}", report.witnessed)
 
 
 def _needed(one: Checked) -> int:
@@ -174,6 +173,8 @@ def _check_successor(old: Checked, rotation: Record, new: Checked | None, *, who
             new.report.lower("invalid", f"it is not the successor that {report.journal} names")
             return False
         how = "its half of the link was pruned" if is_pruned else "both keys signed the link"
+        if report.revoked_at is not None and report.witnessed <= seq:
+            how = "the old key was revoked, so its half of the link proves nothing"
         report.notes.append(f"Its key was rotated. It goes on in {new.report.journal}: {how}.")
         new.report.notes.append(f"It succeeds {report.journal}, whose key was rotated: {how}.")
         return True

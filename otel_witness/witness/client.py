@@ -136,17 +136,18 @@ class Client:
         offers = [(place, _offer(place)) for place in places]
         ready = [offer for _, offer in offers if isinstance(offer, _Offer)]
 
-        def visit(remote: Remote) -> None:
+        def visit(remote: Remote, deadline: float) -> None:
             down = None
             for offer in ready:
                 if only_new and offer.last_kept(remote) == offer.checkpoint.size:
                     offer.replies[remote] = Reply(str(remote), "cosigned")
                     continue
-                reply = offer.replies[remote] = down or _show(remote, offer, timeout)
+                until = min(time.monotonic() + timeout, deadline)
+                reply = offer.replies[remote] = down or _show(remote, offer, until)
                 down = reply if reply.status == "unavailable" else None
 
-        deadline = time.monotonic() + (timeout * len(ready) if within is None else within)
-        with_each([remote for remote in self.remotes if remote not in resting], visit, deadline)
+        asked = [remote for remote in self.remotes if ready and remote not in resting]
+        with_each(asked, visit, timeout * len(ready) if within is None else within)
         return [
             self._round(offer) if isinstance(offer, _Offer) else Round(place.name, problem=offer)
             for place, offer in offers
@@ -173,10 +174,10 @@ def _offer(place: Place) -> _Offer | str:
         return f"its checkpoints cannot be read: {error}"
 
 
-def _show(remote: Remote, offer: _Offer, timeout: float) -> Reply:
+def _show(remote: Remote, offer: _Offer, deadline: float) -> Reply:
     name = str(remote)
     try:
-        return Reply(name, *_exchange(remote, offer, time.monotonic() + timeout))
+        return Reply(name, *_exchange(remote, offer, deadline))
     except Unavailable as error:
         return Reply(name, "unavailable", str(error), error.retry_after)
     except EvidenceError as error:

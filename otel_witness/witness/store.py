@@ -65,8 +65,11 @@ class Store:
         self.path = store_file(home)
         files.make_private_folder(self.path.parent)
         self._mutex = threading.Lock()
-        with self._using():
-            self._db = sqlite3.connect(self.path, 30, isolation_level=None, check_same_thread=False)
+        # SQLite does not wait for another process that is also switching a new file to WAL.
+        with files.FileLock(self.path.with_name("lock")), self._using():
+            self._db = sqlite3.connect(
+                self.path, timeout=30, isolation_level=None, check_same_thread=False
+            )
             self.path.chmod(0o600)
             self._db.executescript(_SCHEMA)
         fresh = name or f"witness-{os.urandom(6).hex()}", os.urandom(32), os.urandom(32)

@@ -174,6 +174,7 @@ def test_only_what_was_witnessed_before_a_revocation_counts(world):
     assert done["rotation"]["successors"] == {"shop": "shop~2"}
     report = world.verify(path=world.journal)
     assert (report["verdict"], report["journals"][0]["revoked_at"]) == ("witnessed", done["time"])
+    assert "its half of the link proves nothing" in cli("verify", "--trust", world.trust).stdout
     assert "only a quorum" in problems(verify())
     assert "say which key" in cli("key", "revoke").stderr
 
@@ -184,7 +185,7 @@ def test_only_what_was_witnessed_before_a_revocation_counts(world):
     assert world.verify()["verdict"] == "witnessed"
     report = world.verify("--revocation", statement)
     assert (report["verdict"], report["journals"][0]["witnessed"]) == ("invalid", 7)
-    assert "(laptop lost), and records 7 to 12 were not witnessed" in problems(report)
+    assert "(laptop lost), and records from 7 on were not witnessed" in problems(report)
 
 
 def test_revoking_now_parts_before_from_after(world, monkeypatch):
