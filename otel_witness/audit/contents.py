@@ -32,6 +32,7 @@ class Contents(msgspec.Struct):
     closed_elsewhere: list[tuple[str, int]] = []
     """Decisions of other journals, by origin and seq, whose outcome is in this one."""
     notable: list[Record] = []
+    proxied: bool = False
     late_calls: "array[int]" = msgspec.field(default_factory=lambda: array("Q"))
     problem: Problem | None = None
     unreadable: bool = False
@@ -104,6 +105,7 @@ def _check_seam(found: Contents, scan: Scan) -> Problem | None:
 def _take(found: Contents, scan: Scan) -> None:
     found.end, found.last_leaf = scan.end, scan.last_leaf or found.last_leaf
     found.calls += scan.calls
+    found.proxied |= scan.proxied
     found.notable += scan.notable
     found.late_calls += scan.late_calls or array("Q")
     # A broken chain explains a broken link, and names the record that was really changed.

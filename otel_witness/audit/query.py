@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from otel_witness.audit.evidence import Evidence, Payloads, find_evidence
+from otel_witness.audit.proxied import once_each
 from otel_witness.audit.twins import without_twins
 from otel_witness.errors import EvidenceError
 from otel_witness.journal.keys import KeySource, Signer, load_signer, own_signers
@@ -35,6 +36,8 @@ class Row:
         """Whether the journal's checkpoint claims to cover it."""
         self.altered = False
         """Reading its content showed that the line or its vault entry has been changed."""
+        self.same_call_as: tuple[str, int] | None = None
+        """The journal and seq of the decision that `record`, unlike `line`, has been put under."""
         self._payloads = journal.payloads
 
     @lazy
@@ -143,14 +146,14 @@ class Reader:
             parts[:-1] = [part for first, part in closed if not vault.lacks_trace(first, trace)]
         if last is None:
             for part in parts:
-                yield from self._rows(part, wanted)
+                yield from self.rows_in(part, wanted)
             return
         found: deque[Row] = deque()
         while parts and len(found) < last:
-            found.extendleft(reversed(deque(self._rows(parts.pop(), wanted), last - len(found))))
+            found.extendleft(reversed(deque(self.rows_in(parts.pop(), wanted), last - len(found))))
         yield from found
 
-    def _rows(self, blocks: Iterator[bytes], wanted: Filter) -> Iterator[Row]:
+    def rows_in(self, blocks: Iterator[bytes], wanted: Filter = Filter()) -> Iterator[Row]:
         needles, matches = wanted.needles(), wanted.predicate()
         for block in blocks:
             if not all(needle in block for needle in needles):
@@ -199,6 +202,20 @@ class Query(ExitStack):
         return sum(reader.unreadable for reader in self._readers)
 
     def rows(self, wanted: Filter = Filter(), last: int | None = None) -> Iterator[Row]:
+        """Like `stored`, but a call that both a hook and an MCP proxy recorded comes once."""
+        if last is None:
+            return once_each(self.stored(wanted), self._readers, wanted)
+        reach = last
+        while True:
+            stored = list(self.stored(wanted, reach))
+            rows = list(once_each(stored, self._readers, wanted))
+            if len(stored) < reach or not last:
+                return iter(deque(rows, last))
+            if len(rows) >= last and rows[-last].record.time_us >= stored[0].record.time_us:
+                return iter(rows[-last:])
+            reach *= 3
+
+    def stored(self, wanted: Filter = Filter(), last: int | None = None) -> Iterator[Row]:
         """Matching records, oldest first, across journals. `last` keeps only the newest so many."""
         streams = [reader.rows(wanted, last) for reader in self._readers]
         if len(streams) == 1:
@@ -223,4 +240,6 @@ def read_records(
     with Query(path, home, keys) as query:
         for row in query.rows(Filter(**conditions), last):
             found = msgspec.json.decode(row.line) | {"journal": row.journal}
+            if row.same_call_as:
+                found["same_call_as"] = list(row.same_call_as)
             yield found if row.payload is None else found | {"payload": row.payload}

@@ -63,6 +63,8 @@ class Scan(msgspec.Struct):
     """The line of each decision that has no outcome in this segment."""
     links: list[Link] = []
     notable: list[Record] = []
+    proxied: bool = False
+    """An MCP proxy wrote some of it."""
     late_calls: "array[int] | None" = None
     problem: Problem | None = None
     unreadable: bool = False
@@ -109,6 +111,7 @@ def _scan_block(scan: Scan, block: bytes, rest: Iterator[bytes], sizes: Sequence
         scan.first_prev = scan.first_prev or records[0].prev
         _follow_links(scan, records, lines)
         _grow_tree(scan, leaves, sizes)
+        scan.proxied = scan.proxied or b',"server":"' in block
         if scan.late_calls is not None:
             scan.late_calls.extend(call_key(*ids) for ids in _LATE_CALL.findall(block))
     return scan.problem is None

@@ -24,6 +24,10 @@ def summarize(record: Record, payload: Payload, limit: int) -> str:
 def _of_record(record: Record) -> str:
     if record.counterparty:
         return ("to " if record.event == "handoff_sent" else "from ") + record.counterparty
+    if record.event == "tool_definition":
+        return f"{record.reason} on {record.server}"
+    if record.server:
+        return f"(proxy to {record.server})"
     if record.event == "gap":
         return f"{'some' if record.count is None else record.count} lost: {record.reason}"
     if record.event == "journal_open":

@@ -73,6 +73,8 @@ def verify(
     trusted.judge(checked, whole=whole)
     reports = [one.report for one in checked]
     calls = _reconcile([(one.report, one.contents) for one in checked])
+    if any(one.contents.proxied for one in checked):
+        calls -= _seen_by_hook_and_proxy(checked, trusted)
     # 8. No journal that was seen earlier is missing.
     reports += _missing_journals(saved, reports)
     reports += inquiry.missing(reports) if inquiry else []
@@ -251,6 +253,20 @@ def _reconcile(found: list[tuple[JournalReport, Contents]]) -> int:
             and copies[_key(call)] <= still_open[_key(call)]
         ]
     return sum(report.calls for report, _ in found) - (copies.total() - len(copies))
+
+
+def _seen_by_hook_and_proxy(checked: list[Checked], trusted: Trust) -> int:
+    from otel_witness.audit.proxied import count_repeats
+    from otel_witness.audit.query import Reader
+
+    whole = (one for one in checked if one.report.verdict != "invalid")
+    readers = [Reader(one.journal, trusted.own) for one in whole]
+    try:
+        return count_repeats(readers)
+    finally:
+        for reader in readers:
+            if reader.payloads is not None:
+                reader.payloads.close()
 
 
 def _key(call: Record) -> int:

@@ -60,7 +60,7 @@ def test(file: Path, path: str | None, fail_on_block: bool, as_json: bool) -> No
             raise UsageError(
                 "rules read arguments from the vault, and no key of this home opens it"
             )
-        for found in replay.play(query.rows()):
+        for found in replay.play(query.stored()):
             verdicts[found.verdict] += 1
             unknown += not found.arguments_known
             if found.verdict != "allow":

@@ -26,10 +26,11 @@ from otel_witness.records.schema import OUTCOMES, SALT_SIZE
 @click.option("--where", metavar="CEL", help="A condition, such as 'arguments.amount > 500'.")
 @click.option("--last", type=click.IntRange(1), metavar="N", help="Only the newest N that match.")
 @click.option("--tree", is_flag=True, help="Draw each run as a tree.")
+@click.option("--unmerged", is_flag=True, help="Show a hook's and a proxy's records of one call.")
 @json_option
 @home_option
 def command(
-    path: str | None, last: int | None, tree: bool, as_json: bool, **conditions: Any
+    path: str | None, last: int | None, tree: bool, unmerged: bool, as_json: bool, **conditions: Any
 ) -> None:
     """List the records at PATH, or else the home's, with their content where the vault has it.
 
@@ -47,7 +48,7 @@ def command(
             _need_vault(query, "--user")
         if where is not None and where.needs_vault:
             _need_vault(query, "this --where")
-        rows = query.rows(Filter(**conditions), last)
+        rows = (query.stored if unmerged else query.rows)(Filter(**conditions), last)
         if as_json:
             _print_json(rows)
         else:
@@ -78,6 +79,8 @@ def _print_json(rows: Iterable[Row]) -> None:
         added: dict[str, Any] = {"journal": row.journal, "signed": row.signed}
         if row.salted is not None:
             added["payload"] = msgspec.Raw(row.salted[SALT_SIZE:])
+        if row.same_call_as:
+            added["same_call_as"] = row.same_call_as
         if row.altered:
             added["altered"] = True
         write(row.line.rstrip()[:-1] + b"," + msgspec.json.encode(added)[1:] + b"\n")

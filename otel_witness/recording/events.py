@@ -138,6 +138,8 @@ class Call(Activity, eq=False, kw_only=True):
     mcp: bool = False
     """Seen on an MCP connection, where a tool lacks the prefix that its host gives it."""
 
+    server: str | None = None
+    """The MCP server that a proxy is passing it to. Each of its records says so."""
     bare_name: str | None = None
     """Its name on the MCP connection, once a description from there has been merged in."""
     stoppable: bool = False

@@ -139,6 +139,7 @@ class Recorder:
             -1, "", 0, "decision", "pre_tool_use", call.agent, tool, call.call_id,
             call.trace_id, call.span_id, "before", bound, "minimal",
         )  # fmt: skip
+        record.server = call.server
         if call.late:
             record.capture, record.span_time_us = "after", call.started_us
         if call.reasoning or call.rejected_alternatives:
@@ -169,6 +170,7 @@ class Recorder:
             -1, "", 0, "attestation", "post_tool_use", call.agent, call.name, call.call_id,
             call.trace_id, call.span_id, None, None, None, call.outcome,
         )  # fmt: skip
+        record.server = call.server
         if call.late:
             record.span_time_us = call.ended_us
         payload = _closing_payload(call, "arguments")
@@ -187,7 +189,11 @@ class Recorder:
         """Write an attestation, such as an evaluation, about a call that has not ended."""
         if (outlet := call.outlet) is not None:
             record.agent, record.tool, record.call_id = call.agent, call.name, call.call_id
-            record.trace_id, record.span_id = call.trace_id, call.span_id
+            record.trace_id, record.span_id, record.server = (
+                call.trace_id,
+                call.span_id,
+                call.server,
+            )
             outlet.write(record, self._encode(outlet, _whose(call) | payload, call), call)
 
     def memory(self, operation: Memory) -> None:

@@ -44,6 +44,7 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     counterparty: str | None = None
     binding: str | None = None
     operation: str | None = None
+    server: str | None = None
     unseen: list[str] | None = None
     # evaluation and approval
     verdict: str | None = None
