@@ -5,12 +5,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import Context
 from typing import Unpack
 
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from otel_witness.journal import debts
+from otel_witness.journal import debts, files
 from otel_witness.journal.layout import StrPath, folder_name
 from otel_witness.recording.destinations import default_service
 from otel_witness.recording.events import Call
@@ -71,7 +73,7 @@ class WitnessSpanExporter(SpanExporter):
     def _attempt(self, work: Callable[[], None]) -> bool:
         """The SDK never sends a span again, so those that cannot be stored wait here."""
         try:
-            work()
+            Context().run(work)  # apart from whatever hooks have open in this task
         except Exception as error:
             if not self._failing:
                 _log.warning("otel-witness cannot record spans yet: %s", error)
@@ -113,12 +115,18 @@ class WitnessSpanExporter(SpanExporter):
                 self._timer.cancel()
             if not self.force_flush():
                 self._drop_past(0)
-                while self._lost:  # the next writer of each journal records the gap
-                    service, count = self._lost.popitem()
-                    debt = debts.Debt(self.settings.home, folder_name(service))
-                    debt.note_count(count)
-                    debt.disown()
+                self._leave_debts()
             self._attempt(self._assembler.close)
+
+    def _leave_debts(self) -> None:
+        """The next writer of each journal records the gap."""
+        while self._lost:
+            service, count = self._lost.popitem()
+            with suppress(OSError):
+                files.make_private_folder(self.settings.home / "vault")
+            debt = debts.Debt(self.settings.home, folder_name(service))
+            debt.note_count(count)
+            debt.disown()
 
 
 def _look(reference: "weakref.ref[WitnessSpanExporter]") -> None:

@@ -65,7 +65,7 @@ def _decode_frame(body: bytes) -> Batch:
 
 def _documents(stream: "BufferedReader[Any]") -> Iterator[Message]:
     """One document a line, or documents that are laid out over many lines."""
-    begun, text = 0, bytearray()
+    begun, text, indented = 0, bytearray(), False
     for number, line in enumerate(_lines(stream), 1):
         if text and (line is None or line.startswith(b'{"')):
             yield _document(begun, bytes(text))
@@ -78,11 +78,12 @@ def _documents(stream: "BufferedReader[Any]") -> Iterator[Message]:
                 raise Malformed(
                     f"the document at line {begun} is past {MAX_MESSAGE_BYTES >> 20} MiB"
                 )
-            if line.rstrip() == b"}":
+            indented = indented or line.startswith((b" ", b"\t"))
+            if indented and line.rstrip() == b"}":
                 yield _document(begun, bytes(text))
                 text.clear()
         elif (bare := line.strip()).startswith(b"{") and not bare.endswith(b"}"):
-            begun, text = number, bytearray(line)
+            begun, text, indented = number, bytearray(line), False
         elif bare:
             yield _document(number, bare)
     if text:

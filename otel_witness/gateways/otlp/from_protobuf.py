@@ -13,7 +13,7 @@ from otel_witness.spans.assembly.finished import Finished
 
 MAX_SPANS = 250_000
 """In one message, with events and links counting as spans."""
-MAX_FIELDS = 8_000_000
+MAX_FIELDS, MAX_MEMBERS = 8_000_000, 500_000
 
 # Each message, as the messages that its fields hold. A request has the fields of TracesData.
 _Shape = dict[int, "_Shape"]
@@ -29,11 +29,15 @@ _FIXED = {1: 8, 5: 4}
 
 
 def decode(body: bytes) -> Batch:
-    _refuse_swarm(body)
+    # Each message begins with a tag, so the count of bytes that could be one clears most bodies.
+    if counted := len(body) > 2 * MAX_SPANS and len(body.translate(None, _NOT_TAGS)) > MAX_SPANS:
+        _refuse_swarm(body)
     batch = Batch()
     try:
         request = TracesData.FromString(body)
     except DecodeError:
+        if not counted:
+            _refuse_swarm(body)
         return _decode_span_by_span(body)
     for resourced in request.resource_spans:
         service = _service(resourced.resource)
@@ -98,28 +102,22 @@ def _value(value: AnyValue) -> Any:
 
 
 def _refuse_swarm(body: bytes) -> None:
-    """Two bytes can stand for an empty span, which takes a hundred times that in memory.
-
-    Each message begins with a tag, so the count of bytes that could be one settles most bodies.
-    """
-    if len(body) <= 2 * MAX_SPANS or len(body.translate(None, _NOT_TAGS)) <= MAX_SPANS:
-        return
-    spans = values = 0
+    """Two bytes can stand for an empty span, which takes a hundred times that in memory."""
+    spans = fields = 0
     waiting: list[tuple[_Shape, int, int]] = [({1: _RESOURCED}, 0, len(body))]
     while waiting:
         shape, begin, end = waiting.pop()
+        most = min(fields + MAX_MEMBERS, MAX_FIELDS)
         try:
             for number, start, stop in _fields(body, begin, end):
-                inner = shape.get(number)
-                values += 1
-                if inner is not None:
+                if (inner := shape.get(number)) is not None:
                     spans += id(inner) in _HEAVY
                     if start < stop:
                         waiting.append((inner, start, stop))
                 if spans > MAX_SPANS:
                     raise TooLarge(f"it has more than {MAX_SPANS} spans, events and links")
-                if values > MAX_FIELDS:
-                    raise TooLarge(f"it has more than {MAX_FIELDS} fields")
+                if (fields := fields + 1) > most:
+                    raise TooLarge(f"it has over {MAX_FIELDS} fields, or {MAX_MEMBERS} in one list")
         except DecodeError:
             continue  # the decoder will stop there too
 
