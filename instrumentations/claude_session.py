@@ -43,12 +43,14 @@ class Session:
         self._subagents: dict[str, AgentRun] = {}
         self._tasks: dict[str, tuple[ToolCall | None, Any]] = {}
         self._thoughts: dict[str | None, tuple[str, list[str]]] = {}
+        self._ahead: dict[str | None, str] = {}
+        """Reasoning that no result has followed. A sub-agent's hook can overtake its message."""
         self._asked: dict[str, tuple[HookEvent, str | None]] = {}
         self._begun: dict[str, HookEvent] = {}
 
     def begin_call(self, event: HookEvent, *, late: bool = False) -> ToolCall:
         call_id = event.call_id or ""
-        _, reasoning = self._asked.get(call_id, (None, None))
+        _, reasoning = self._asked.get(call_id, (None, self._ahead.get(event.agent_id)))
         call = ToolCall(
             _IN_PROCESS if event.in_process else SOURCE,
             event.tool,
@@ -130,6 +132,7 @@ class Session:
     def _end_subagent(self, agent_id: str, outcome: Outcome, result: Any) -> None:
         self._tasks.pop(agent_id, None)
         self._thoughts.pop(agent_id, None)
+        self._ahead.pop(agent_id, None)
         if (run := self._subagents.pop(agent_id, None)) is not None:
             self._end_calls_of(run, "unknown" if outcome == "ok" else "cancelled")
             run.result = result
@@ -154,6 +157,7 @@ class Session:
         for block in answer["content"]:
             if words := block.get("thinking") or block.get("text"):
                 thoughts.append(words)
+                self._ahead[agent_id] = "\n".join(thoughts)
             elif block.get("type") == "tool_use":
                 agent = message.get("subagent_type") or MAIN_AGENT
                 event = HookEvent("call_start", message.get("session_id"), agent, agent_id)
@@ -162,6 +166,7 @@ class Session:
 
     def _read_tool_result(self, block: Message, message: Message) -> None:
         call_id = block["tool_use_id"]
+        self._ahead.pop(message.get("agent_id"), None)
         if call_id in self._asked and call_id not in self._begun:
             # There is no such tool, or its input was invalid, or hooks are switched off.
             self.begin_call(self._asked[call_id][0], late=True)
@@ -184,6 +189,7 @@ class Session:
         elif reason.startswith("aborted"):
             outcome = "cancelled"
         runs, self._runs = self._runs, []
+        self._ahead.pop(None, None)
         for run in runs:
             self._end_calls_of(run, outcome if outcome in ("deferred", "cancelled") else "unknown")
             if outcome == "ok":
@@ -202,7 +208,8 @@ def _start_run(event: HookEvent) -> AgentRun:
 
 
 def _why_not(note: Message) -> Outcome:
+    """Claude Code also calls a tool "rejected" when it was interrupted while it ran."""
     kind = note.get("non_execution_kind") or ""
-    if "interrupt" in kind or "cancel" in kind:
+    if kind in ("interrupted", "cancelled") or note.get("call_ended", "").startswith("stopped"):
         return "cancelled"
     return "denied" if kind else "error"

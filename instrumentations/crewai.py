@@ -6,6 +6,7 @@ dispatched, after the program's own, and each run of a body is an attempt.
 """
 
 import functools
+import json
 from contextvars import ContextVar
 from typing import Any
 
@@ -190,6 +191,7 @@ def _as_validated(tool: Any, given: Any) -> Any:
     """With the defaults and types that the body will get."""
     schema = getattr(tool, "args_schema", None)
     try:
+        given = json.loads(given) if isinstance(given, str) else given
         return (
             schema.model_validate(given).model_dump() if schema and schema.model_fields else given
         )

@@ -130,10 +130,10 @@ class ScriptedCli(sdk.Transport):
         await self._written.get()
         hooks = opening["request"]["hooks"] or {}
         for n in range(self._calls):
-            call_id, arguments = f"toolu_{n}", {"account": "A-1"}
-            asks = {"id": f"msg_{n}", "model": "m", "content": [tool_use("t", arguments, call_id)]}
+            name, arguments, call_id = self._tool.__name__, {"account": "A-1"}, f"toolu_{n}"
+            asks = {"id": f"msg_{n}", "model": "m", "content": [tool_use(name, arguments, call_id)]}
             yield {"type": "assistant", "message": asks}
-            given = {"tool_name": "t", "tool_input": arguments, "tool_use_id": call_id}
+            given = {"tool_name": name, "tool_input": arguments, "tool_use_id": call_id}
             for event in "PreToolUse", "PostToolUse":
                 given |= {"hook_event_name": event, "session_id": "s"}
                 if event == "PostToolUse":
