@@ -286,7 +286,9 @@ class Recorder:
         return _whose(activity)
 
     def _encode(self, outlet: Outlet, payload: Payload, activity: Activity) -> bytes:
-        if activity.cut and (cut := [name for name in activity.cut if name in payload]):
+        if activity.cut and (
+            cut := [name for name in dict.fromkeys(activity.cut) if name in payload]
+        ):
             payload["possibly_cut"] = cut
         if self._withholds:
             payload = self._without_content(payload)

@@ -151,13 +151,14 @@ class Tracker:
         if span.role == OPENS:
             activity.span = None
             activity.ended_us = (span.end_ns or 0) // 1000
-            if type(activity) is Call:
-                self.recorder.end_call(_filled(activity, span))
+            if type(activity) is Call:  # a replayed span was read whole at its start
+                self.recorder.end_call(activity if self._late else _filled(activity, span))
             elif type(activity) is Agent:
-                dialects.fill(activity, span)
+                if not self._late:
+                    dialects.fill(activity, span)
                 activity.name = clear_text(activity.name)
                 self.recorder.end_agent(activity)
-        elif span.role == REPEATS and not activity.hooked:
+        elif span.role == REPEATS and not (activity.hooked or self._late):
             _add_description(activity, span)
 
     def _read_hooked_turn(self, within: Activity, span: Span) -> None:
