@@ -53,10 +53,11 @@ def _journal_key(home: Path, name: str) -> str:
 
 @command.command("rotate")
 @click.option("--new-key", metavar="KEY", help="A key file or pkcs11: URI. [default: a fresh key]")
+@click.option("--old-key", metavar="KEY", help="The earlier key, if the home does not hold it.")
 @click.option("--finish", is_flag=True, help="Only end journals begun since with a retired key.")
 @json_option
 @home_option
-def rotate(new_key: str | None, finish: bool, as_json: bool) -> None:
+def rotate(new_key: str | None, old_key: str | None, finish: bool, as_json: bool) -> None:
     """Move to a new key. Each journal ends, and names its successor. Writers may keep running.
 
     Run it again to finish a rotation that was cut off. Exits with 1 if a journal was left open.
@@ -65,7 +66,7 @@ def rotate(new_key: str | None, finish: bool, as_json: bool) -> None:
 
     if new_key and finish:
         raise click.UsageError("--finish keeps the current key, so it takes no --new-key")
-    done = rotate(new_key=new_key, finish=finish)
+    done = rotate(new_key=new_key, old_key=old_key, finish=finish)
     if as_json:
         print_json(done)
     else:
@@ -79,14 +80,14 @@ def _describe(done: "Rotation") -> None:
     lines += [f"{name}: left as it is, because {why}" for name, why in done.left.items()]
     lines += [
         f"The key is now {done.key}",
-        f"Earlier keys are in {find_home() / 'keys'}, since their vaults need them.",
+        f"Old vaults need their key: one that the home held stays in {find_home() / 'keys'}.",
         "Give the new key to auditors and witnesses, then run `witness submit`.",
     ]
     given = key_from_environment()
     if given is not None and str(public_vkey(given)) != done.key:
         lines.append(
             "Writers go on with OTEL_WITNESS_KEY until you change it and restart them. "
-            "Then run `key rotate --finish`."
+            "Then run `key rotate --finish --old-key OLD`."
         )
     click.echo("\n".join(map(plain, lines)))
 

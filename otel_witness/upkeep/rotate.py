@@ -63,7 +63,8 @@ def rotate(
 ) -> Rotation:
     """Move from the current key, or `old_key`, to `new_key` or a fresh one.
 
-    `finish` makes no new key. It ends the journals that writers have since begun with retired ones.
+    `finish` makes no new key. It ends the journals that writers have since begun with a retired
+    key or with `old_key`.
     """
     root = find_home(home)
     given = load_signer(old_key, "the old key") if old_key else key_from_environment()
@@ -81,7 +82,7 @@ def rotate(
         if resumed:
             new = _resume(pending, new)
         elif finish:
-            new = old
+            new = new or key_from_environment() or stored or old
         else:
             new = _begin(root, old, new, pending if in_home else None)
         retired = [one for one in _retired(root) if one.public_key != new.public_key]
@@ -131,7 +132,7 @@ def _begin(home: Path, old: Signer, new: Signer | None, pending: Path | None) ->
         raise UsageError("the new key has been used here before")
     if pending is not None and not isinstance(new, Storable):
         raise UsageError("the new key must be a file, a seed or a pkcs11: URI, to be stored")
-    if isinstance(old, Storable):
+    if pending is not None and isinstance(old, Storable):  # a key from outside stays outside
         retired = home / "keys" / f"retired-{old.public_key.hex()[:16]}.key"
         files.create_once(retired, f"{old.key_text()}\n".encode(), 0o600)
     if pending is not None and isinstance(new, Storable):

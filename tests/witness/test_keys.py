@@ -156,10 +156,10 @@ def test_a_key_from_the_environment_needs_its_successor_given(home, monkeypatch)
     with tool_span(provider.get_tracer("t"), "late"):
         pass
     provider.shutdown()
-    assert not any(new in path.read_text() for path in (home / "keys").iterdir())
+    assert not list((home / "keys").glob("*.key"))
     monkeypatch.setenv("OTEL_WITNESS_KEY", new)
     assert "still had the earlier key" in cli("verify").stdout
-    assert run("key", "rotate", "--finish")["successors"] == {"shop~3": "shop~4"}
+    assert run("key", "rotate", "--finish", "--old-key", old)["successors"] == {"shop~3": "shop~4"}
     assert (verify()["verdict"], len(calls())) == ("valid", 3)
 
 
