@@ -10,7 +10,11 @@ import time
 
 import pytest
 
-from otel_witness.journal.keys import home_signer, load_signer, public_vkey
+from otel_witness.journal.keys import (
+    home_signer,
+    load_signer,
+    public_vkey,
+)
 from otel_witness.journal.layout import Place
 from otel_witness.journal.opening import create
 from otel_witness.tlog.note import VerifierKey
@@ -160,7 +164,8 @@ def test_a_key_from_the_environment_needs_its_successor_given(home, monkeypatch)
     monkeypatch.setenv("OTEL_WITNESS_KEY", new)
     assert "still had the earlier key" in cli("verify").stdout
     assert run("key", "rotate", "--finish", "--old-key", old)["successors"] == {"shop~3": "shop~4"}
-    assert (verify()["verdict"], len(calls())) == ("valid", 3)
+    both = [part for key in (old, new) for part in ("--key", public_vkey(load_signer(key)))]
+    assert (cli("verify").exit_code, cli("verify", *both).exit_code, len(calls())) == (3, 0, 3)
 
 
 def test_only_what_was_witnessed_before_a_revocation_counts(world):
