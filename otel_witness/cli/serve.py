@@ -49,6 +49,7 @@ def command(
     An address beyond loopback needs a bearer token in OTEL_WITNESS_TOKEN, or --client-ca.
     """
     require("aiohttp", "server")
+    from otel_witness.gateways.hooks.over_http import hook_routes
     from otel_witness.gateways.otlp.server import serve
 
     token = os.environ.get("OTEL_WITNESS_TOKEN", "").strip() or None
@@ -60,5 +61,5 @@ def command(
     def say(text: str) -> None:
         click.echo(plain(f"{text}, recording into {settings.home}"), err=True)
 
-    serve(assembler, access, *addresses, say=say, keep_held=keep_held)
+    serve(assembler, access, *addresses, say=say, keep_held=keep_held, routes=hook_routes(settings))
     click.echo(f"Stopped, having recorded {assembler.totals.calls:,} tool call(s).", err=True)

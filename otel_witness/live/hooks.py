@@ -22,7 +22,6 @@ from opentelemetry import context as otel_context
 from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan
 
-from otel_witness.errors import GuardrailViolation, StorageError
 from otel_witness.live import auto
 from otel_witness.live.source import Source, end_span, has_listeners, start_span
 from otel_witness.recording import events
@@ -317,37 +316,18 @@ class ToolCall(Hook):
 
     def admit(self) -> None:
         """Raise GuardrailViolation, having ended the call as denied, unless the body may run."""
-        recorder = self._processor.recorder
         try:
-            if recorder.settings.strict:
-                self._require_record()
-            if recorder.gate is not None:
-                recorder.gate.admit(self.activity)
+            self._processor.recorder.admit(self.activity)
         except BaseException as error:
             self.end(error)
             raise
 
     async def admit_async(self) -> None:
-        recorder = self._processor.recorder
         try:
-            if recorder.settings.strict:
-                self._require_record()
-            if recorder.gate is not None:
-                await recorder.gate.admit_async(self.activity)
+            await self._processor.recorder.admit_async(self.activity)
         except BaseException as error:
             self.end(error)
             raise
-
-    def _require_record(self) -> None:
-        call = self.activity
-        try:
-            if call.outlet is not None and (call.journal is None or self._processor.settings.sync):
-                call.outlet.secure()
-            if call.journal is None or call.incomplete:
-                raise StorageError("it could not be recorded whole")
-        except StorageError as error:
-            message = f"{call.name} was not run, because its decision was not written: {error}"
-            raise GuardrailViolation(message) from error
 
     def __enter__(self) -> Self:
         self.start().admit()

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import UNSET
 
+from otel_witness.errors import GuardrailViolation, StorageError
 from otel_witness.journal.layout import Place
 from otel_witness.journal.writer import new_salt
 from otel_witness.recording import requests, tokens
@@ -37,7 +38,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 class Recorder:
-    """No method raises for a storage fault or a bad value: those become gaps."""
+    """Only `admit` and `require` raise. A storage fault or a bad value becomes a gap."""
 
     def __init__(
         self, settings: Settings, on_seal: Callable[[Place], object] | None = None
@@ -156,6 +157,30 @@ class Recorder:
             payload["reasoning"] = call.reasoning
             if self.settings.record_content:
                 record.tier = "full" if call.rejected_alternatives else "partial"
+
+    def admit(self, call: Call) -> None:
+        """Raise GuardrailViolation unless the body of a started call may run."""
+        if self.settings.strict:
+            self.require(call)
+        if self.gate is not None:
+            self.gate.admit(call)
+
+    async def admit_async(self, call: Call) -> None:
+        if self.settings.strict:
+            self.require(call)
+        if self.gate is not None:
+            await self.gate.admit_async(call)
+
+    def require(self, call: Call) -> None:
+        """Raise GuardrailViolation unless the decision is in the journal, whole."""
+        try:
+            if call.outlet is not None and (call.journal is None or self.settings.sync):
+                call.outlet.secure()
+            if call.journal is None or call.incomplete:
+                raise StorageError("it could not be recorded whole")
+        except StorageError as error:
+            message = f"{call.name} was not run, because its decision was not written: {error}"
+            raise GuardrailViolation(message) from error
 
     def end_call(self, call: Call) -> None:
         outlet = call.outlet
