@@ -64,7 +64,7 @@ class Selection(Partial):
     def header(self) -> Record:
         for _, file in self.chunks:
             for line in _records(file):
-                if (record := decode_record(line)).event in _HEADERS:
+                if (record := decode_record(line)).event in _HEADERS and record.key:
                     return record
         raise EvidenceError("the selection lacks the record that names the journal's key")
 

@@ -120,6 +120,8 @@ def test_a_pruned_journal_is_exported_whole(home, out, small_segments):
     run("export", "-o", out)
     assert audit(out, home)[0] == 0
     assert shown(out)[0]["seq"] == first
+    run("export", "-o", out, "--since", "1h")
+    assert audit(out, home)[0] == 0
 
 
 def test_a_wrong_cache_is_passed_over_and_a_changed_record_is_not(home, out):

@@ -75,7 +75,8 @@ function phrase(record) {
     case "gap": return ["gap", `${record.count ?? "Some"} record(s) could not be kept${how}`];
     case "journal_open": return ["note", "The journal ", named(record.journal.name), ` began${how}`];
     case "erasure": return ["note", `The content of ${record.count} record(s) was erased`];
-    case "prune": return ["note", `Records before number ${record.first} were pruned`];
+    case "prune":
+      return ["note", record.first ? `Records 0 to ${record.first - 1} were pruned` : "Pruning began"];
     case "repair": return ["note", "A half-written record was set aside after a crash"];
     case "rotation": return ["note", "The journal was closed, to go on under a new key"];
     default: return ["note", make("code", "", record.event)];

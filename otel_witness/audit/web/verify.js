@@ -5,6 +5,7 @@ const MEMBER =
   /^journals\/([\w.=+~@-]+)\/(?:(checkpoint|revocation)|(cosigned)\/\d{12}-\d+\.note|(records|selected|disclosed)\/(\d{12})\.jsonl)$/;
 const SKIP = /^\{"skip":([1-9]\d{0,14}),"hash":"([0-9a-f]{64})"\}$/;
 const DISCLOSURE = /^\{"seq":(0|[1-9]\d*),"salt":"([0-9a-f]{32})","payload":/;
+const HEADERS = new Set(["journal_open", "prune"]);
 const BATCH = 4096;
 const DAMAGED = "The file is damaged, or has been edited.";
 
@@ -85,7 +86,7 @@ async function checkJournal(name, members, onProgress) {
     throw new Broken("The records are not the ones that were signed.");
   }
   // 2. Each checkpoint is signed by the key that the records name.
-  const header = journal.records.find(({ event }) => event === "journal_open" || event === "prune");
+  const header = journal.records.find(({ event, key }) => HEADERS.has(event) && key);
   [journal.key] = await keysIn(String(header?.key));
   if (journal.key?.type !== LOG_KEY || header.format !== 1) throw new Broken(DAMAGED);
   for (const signed of journal.checkpoints) await checkSignature(signed, header, journal.key);

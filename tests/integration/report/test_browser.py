@@ -1,0 +1,182 @@
+import random
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+import otel_witness
+from benchmarks.harness import fill_home
+from otel_witness.audit.page import write_page
+from otel_witness.journal import head
+from otel_witness.upkeep.rotate import revoke
+from tests.dossier.helpers import WITNESS, cosign, key_of, members, prune_all
+from tests.integration.report.browser import chromium, give_keys, open_report
+from tests.integration.report.scene import record_scene
+from tests.support import record_runs, traced
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def page(browser):
+    """Every test also shows that the page asks for nothing but itself, and has no fault."""
+    page = browser.new_page()
+    requests, faults = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: (faults.append(dialog), dialog.dismiss()))
+    yield page
+    page.close()
+    assert len(set(requests)) == 1 and requests[0].startswith("file://")
+    assert not faults
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "report.html"
+
+
+def test_it_verifies_only_against_the_readers_key(page, home, out, tmp_path):
+    record_runs(3)
+    otel_witness.report(out)
+    console = []
+    page.on("console", lambda message: console.append(message.text))
+    assert open_report(page, out) == "unpinned"
+    give_keys(page, key_of(home), "verified")
+    assert "19 records checked" in page.inner_text("#checks")
+    record_runs(home=tmp_path / "other")
+    give_keys(page, key_of(tmp_path / "other"), "wrong-key")
+    assert page.is_hidden("#activity")
+    give_keys(page, key_of(home)[:-3], "unpinned")
+    assert "not a whole public key" in page.inner_text("#key-problem")
+    page.fill("#keys", "")
+    saved = tmp_path / "key.txt"
+    saved.write_bytes(f"\ufeff{key_of(home)}\r\n\r\n".encode())
+    page.set_input_files("#key-file", saved)
+    expect(page.locator("#headline")).to_have_text("Verified")
+    assert not console  # where a breach of the content security policy would be told
+
+
+def test_one_changed_byte_is_a_clear_failure(page, home, out):
+    record_runs()
+    cosign(home)
+    otel_witness.report(out, disclose=4)
+    data, chance = out.read_bytes(), random.Random(5)
+    spans = [m.span(1) for m in re.finditer(rb'<script( type="text/plain"[^<]+)<', data)]
+    assert len(spans) == 4
+    for at in (at for span in spans for at in chance.sample(range(*span), 6)):
+        out.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+        assert open_report(page, out) == "failed", data[at - 20 : at + 20]
+        assert page.inner_text("#headline") == "Do not rely on this report"
+        assert "refund" not in page.inner_text("main") and page.is_hidden("#ask")
+    out.write_bytes(data[: spans[-1][0] - 7])
+    assert open_report(page, out) == "failed"
+    out.write_bytes(data.replace(b"const BATCH = 4096", b"const BATCH = 4097"))
+    assert open_report(page, out) == "unchecked"
+
+
+@pytest.mark.parametrize("conditions", [{}, {"agent": "triage"}], ids=["whole", "selection"])
+def test_a_forger_who_mends_the_checksums_is_caught(page, home, out, conditions):
+    record_runs()
+    otel_witness.export(out, disclose=4, **conditions)
+    files = members(out)
+    signature = files["journals/shop/checkpoint"].split()[-1]
+    forged = signature[:20] + signature[20:40][::-1] + signature[40:]
+    for old, new, message in (
+        (b'"tool":"refund"', b'"tool":"lookup"', "Record 4 or 5 has been changed"),
+        (b'"event":"stop"', b'"event":"step"', "not the ones that were signed"),
+        (b'"amount":500', b'"amount":5', "content of record 4 has been changed"),
+        (signature, forged, "signature does not match"),
+    ):
+        with out.open("wb") as file:
+            write_page(file, ((name, data.replace(old, new, 1)) for name, data in files.items()))
+        assert open_report(page, out) == "failed"
+        assert message in page.inner_text("#explanation")
+
+
+def test_users_text_stays_text(page, home, out):
+    name = "<script>alert(1)</script><img src=x.png onerror=alert(2)><!-- %3C"
+    provider = traced()
+    arguments = {"big": 2**70 + 1, "text": name, "order": "abc\u202edef"}
+    with otel_witness.agent_run(name, name), otel_witness.tool_call(name, arguments) as call:
+        call.result = "Grüße \ud800"
+    provider.shutdown()
+    otel_witness.report(out, disclose="all")
+    open_report(page, out)
+    give_keys(page, key_of(home), "verified")
+    assert page.inner_text(".step.tool code") == name
+    page.click(".step.tool summary")
+    expect(page.locator(".step.tool")).to_contain_text("Record 3")
+    details = page.inner_text(".step.tool")
+    assert str(2**70 + 1) in details and "abc\\u202edef" in details
+    assert page.locator("main script, main img").count() == 0
+    page.fill("#search", "GRÜßE")
+    expect(page.locator("#found")).to_have_text("1 of 1 run")
+
+
+def test_runs_are_drawn_filtered_and_searched(page, home, out):
+    record_scene(home)
+    otel_witness.report(out, disclose="1-18")
+    open_report(page, out)
+    give_keys(page, f"{key_of(home)}\n{WITNESS.key}", "verified")
+    assert "witness.example had seen these records" in page.inner_text("#checks")
+    assert page.locator(".tile b").all_inner_texts() == ["12", "26", "5", "2", "2", "0", "0"]
+    timeline = page.inner_text("#run")
+    for words in ("triage handed work to billing", "billing received work from triage", "denied"):
+        assert words in timeline
+    page.click(".tile:has-text('denied')")
+    expect(page.locator("#found")).to_have_text("2 of 12 runs")
+    assert "refund" in page.inner_text(".step.hit")
+    page.click(".tile:has-text('runs')")
+    for query, count in (("OPEN_TICKET", 5), ("order 4471 gateway", 1), ("order 4478", 0)):
+        page.fill("#search", query)
+        expect(page.locator("#found")).to_have_text(f"{count} of 12 runs")
+
+
+def test_gaps_and_unfinished_calls_are_plain_to_see(page, home, out):
+    provider = traced()
+    with otel_witness.agent_run("triage"):
+        otel_witness.tool_call("wire_money").start()
+        otel_witness.WitnessSpanProcessor.newest.recorder.destinations.choose("shop", None).lose(
+            "fault"
+        )
+    provider.shutdown()
+    otel_witness.report(out)
+    open_report(page, out)
+    give_keys(page, key_of(home), "incomplete")
+    assert "unfinished" in page.inner_text(".step.tool")
+    assert "could not be kept" in page.inner_text(".step.gap")
+
+
+def test_pruned_selected_and_revoked_journals(page, home, out, monkeypatch):
+    monkeypatch.setattr(head, "SEGMENT_BYTES", 20_000)
+    record_runs(50)
+    cosign(home)
+    prune_all(home)
+    record_runs(60)
+    cosign(home)
+    record_runs(1, "bank")
+    for conditions, words in (({}, "were pruned"), ({"tool": "refund"}, "does not prove")):
+        otel_witness.report(out, **conditions)
+        assert open_report(page, out) == "unpinned"
+        give_keys(page, key_of(home), "verified")
+        assert words in page.inner_text("#checks")
+    revoke()
+    otel_witness.report(out)
+    open_report(page, out)
+    give_keys(page, key_of(home), "revoked")
+
+
+def test_a_hundred_thousand_records(page, home, out):
+    fill_home(home, 100_000)
+    otel_witness.report(out, disclose="99991-100000")
+    assert open_report(page, out) == "unpinned"
+    give_keys(page, key_of(home), "verified")
+    assert "100,001 records checked" in page.inner_text("#checks")
+    assert page.locator("main *").count() < 2000
+    page.fill("#search", "look at order 9999")
+    expect(page.locator("#found")).to_have_text("1 of 10,000 runs")
