@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from otel_witness.audit.packed import is_shareable
 from otel_witness.audit.scan import Link, Problem, Scan, changed_before, scan_segment
 from otel_witness.journal.segments import Segments
 from otel_witness.journal.tree import pruned_range
@@ -81,7 +82,7 @@ def _scans(
 ) -> Iterator[Scan]:
     files = list(map(segments.file, segments.firsts))
     scan = partial(scan_segment, sizes=sizes, with_keys=with_keys)
-    shared = workers and len(files) >= _SEGMENTS_FOR_WORKERS and isinstance(files[0], Path)
+    shared = workers and len(files) >= _SEGMENTS_FOR_WORKERS and is_shareable(files[0])
     return (workers.map if workers and shared else map)(scan, files, segments.firsts)
 
 
