@@ -101,12 +101,12 @@ def measure(name: str) -> list[float | None]:
     facts = facts_of(name)
     if facts.forks:
         importlib.import_module(facts.module)
-    context = multiprocessing.get_context("fork" if facts.forks else "spawn")
+    context: Any = multiprocessing.get_context("fork" if facts.forks else "spawn")
     pipes, first = {}, {}
     with scratch() as folder:
         for side in ("plain", "ours", "peer")[: 2 + facts.peer]:
             pipes[side], theirs = context.Pipe()
-            context.Process(target=_serve, args=(name, side, folder, theirs)).start()  # type: ignore[attr-defined]
+            context.Process(target=_serve, args=(name, side, folder, theirs), daemon=True).start()
             theirs.close()
             first[side] = pipes[side].recv()
 
