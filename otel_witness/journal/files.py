@@ -21,7 +21,7 @@ def write_at(fd: int, data: bytes, offset: int) -> None:
         data, offset = data[written:], offset + written
 
 
-def write_synced(path: Path, data: bytes, mode: int = 0o644) -> None:
+def write_synced(path: Path | str, data: bytes, mode: int = 0o644) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
     try:
         write_at(fd, data, 0)
@@ -40,7 +40,8 @@ def sync_folder(path: Path) -> None:
 
 def replace(path: Path, data: bytes, mode: int = 0o644) -> None:
     """Leave the old file or the new one, whatever happens. The caller excludes other writers."""
-    draft = path.with_name(f".{path.name}.new")
+    folder, name = os.path.split(path)
+    draft = os.path.join(folder, f".{name}.new")
     write_synced(draft, data, mode)
     os.replace(draft, path)
 

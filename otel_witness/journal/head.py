@@ -66,7 +66,7 @@ class Head:
         # The tree stops at a tile's edge, so that each tile is hashed in one go. The last tile
         # is read from the records, so that the line to chain on is vouched for, not just cached.
         folded = max((self.size - 1) // TILE * TILE, segments.firsts[0])
-        self._tree = Range.read(stored.node, folded)
+        self._tree, self._rooted = Range.read(stored.node, folded), Range()
         lines = list(segments.lines(folded, self.size))
         self._leaves = list(map(leaf_hash, lines))
         if not lines or self._root() != checkpoint.root:
@@ -97,6 +97,7 @@ class Head:
             undo.pop_all()
         self.close()
         self._opened = self._records, self._vault = records, entries
+        self._paths = self.place.segment(first), self.place.vault_segment(first)
         self.first, self.offset, self._vault_offset = first, offset, 0
         self.fd, self._vault_fd = self._records.fileno(), self._vault.fileno()
         self._last_entry = 0, 0
@@ -300,15 +301,16 @@ class Head:
         return Checkpoint(self.origin, self.size, self._root())
 
     def _root(self) -> bytes:
-        tree = self._tree.copy()
-        tree.extend(self._leaves)
-        return tree.root()
+        """Frequent seals each hash only what is new since the last."""
+        if self._rooted.end <= self._tree.end:
+            self._rooted = self._tree.copy()
+        self._rooted.extend(self._leaves[self._rooted.end - self._tree.end :])
+        return self._rooted.root()
 
     def is_attached(self) -> bool:
         """False if the open files were deleted or replaced, so that writes go nowhere."""
-        paths = self.place.segment(self.first), self.place.vault_segment(self.first)
         try:
-            return all(map(os.path.samestat, map(os.stat, paths), map(os.fstat, self.fds)))
+            return all(map(os.path.samestat, map(os.stat, self._paths), map(os.fstat, self.fds)))
         except FileNotFoundError:
             return False
 

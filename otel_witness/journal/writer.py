@@ -55,6 +55,8 @@ class Journal:
         self._known = 0  # the journal has had this many records, so it can never have fewer
         self._start_afresh()
         _journals.add(self)
+        self.origin = ""
+        self._checkpoint_file, self._published = place.public / CHECKPOINT, b""
         with self.locked() as head:
             self.origin, self.signed_when_opened = head.origin, head.sealed
             if head.size > head.sealed:
@@ -156,6 +158,8 @@ class Journal:
             return self._head
         self._drop_head()
         self._head = head = Head(self.place, self.signer, past_rotation=self._past_rotation)
+        if self.origin and head.origin != self.origin:
+            raise EvidenceError("another journal has taken its place")
         if head.size < self._known:
             raise EvidenceError(f"it had {self._known} records, and now has {head.size}")
         _open[self] = None
@@ -195,11 +199,8 @@ class Journal:
             for fd in fds:
                 files.sync_data(fd)
             if not folders_synced:
-                for folder in (
-                    self.place.public / RECORDS,
-                    self.place.vault,
-                    self.place.vault.parent,
-                ):
+                public, vault = self.place.public, self.place.vault
+                for folder in public / RECORDS, vault, vault.parent:
                     files.sync_folder(folder)
             self._publish(checkpoint)
             with self._mutex:
@@ -210,15 +211,25 @@ class Journal:
             self.on_seal(self.place)
 
     def _publish(self, checkpoint: Checkpoint) -> None:
-        path = self.place.public / CHECKPOINT
-        signed = SignedCheckpoint.sign(checkpoint, self.signer)
+        note = bytes(SignedCheckpoint.sign(checkpoint, self.signer).note)
         with self._seal_lock:
-            with suppress(EvidenceError):
-                current = SignedCheckpoint.read(path)
-                if current.checkpoint.size >= checkpoint.size:  # another process got there first
-                    current.check(self.signer.public_key)
-                    return
-            files.replace(path, bytes(signed.note))
+            if not self._is_overtaken(checkpoint):
+                files.replace(self._checkpoint_file, note)
+                self._published = note
+
+    def _is_overtaken(self, checkpoint: Checkpoint) -> bool:
+        """Whether another process has published as much or more."""
+        try:
+            with open(self._checkpoint_file, "rb", buffering=0) as file:
+                if file.read(len(self._published) + 1) == self._published:
+                    return False
+            current = SignedCheckpoint.read(self._checkpoint_file)
+            if current.checkpoint.size < checkpoint.size:
+                return False
+            current.check(self.signer.public_key)
+        except (EvidenceError, FileNotFoundError):
+            return False
+        return True
 
     def _schedule_seal(self) -> None:
         self._scheduled = True

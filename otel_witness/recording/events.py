@@ -63,6 +63,8 @@ class Activity(Struct, eq=False, kw_only=True):
     journal: "Journal | None" = None
     """Where the opening record is, with `seq`. None while it waits to be written."""
     seq: int = -1
+    closed: bool = False
+    """A call's outcome is in the journal, so no later record may name it as its `decision`."""
     input_recorded: bool = False
     incomplete: bool = False
     """Some of its content could not be encoded."""

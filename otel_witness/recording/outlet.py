@@ -268,6 +268,8 @@ def append_linked(
     opens: Activity | None,
     salt: bytes | None,
 ) -> None:
+    if decision is not None and decision.closed:
+        decision, parent = None, decision
     if decision is not None and (home := decision.journal) is not None:
         record.decision = decision.seq
         if home is not journal and home.origin != journal.origin:
@@ -277,8 +279,10 @@ def append_linked(
     journal.append(record, payload, salt)
     if opens is not None:
         opens.journal, opens.seq = journal, record.seq
-    elif decision is not None and (scope := decision.scope) is not None:
-        note_result(scope, journal, record)
+    elif decision is not None and record.outcome is not None:
+        decision.closed = True
+        if (scope := decision.scope) is not None:
+            note_result(scope, journal, record)
 
 
 def note_result(scope: Agent, journal: Journal, record: Record) -> None:

@@ -11,18 +11,17 @@ from msgspec import UNSET
 from otel_witness.errors import GuardrailViolation, StorageError
 from otel_witness.journal.layout import Place
 from otel_witness.journal.writer import new_salt
-from otel_witness.recording import requests, tokens
+from otel_witness.recording import contents, requests, tokens
+from otel_witness.recording.contents import closing_payload, handed, whose
 from otel_witness.recording.destinations import Destinations
 from otel_witness.recording.events import Activity, Agent, Call, Gate, Handoff, Memory, ModelTurn
 from otel_witness.recording.outlet import Outlet
-from otel_witness.records.payload import Payload, encode_payload
+from otel_witness.records.payload import Payload
 from otel_witness.records.schema import Record, attestation, clear_text
 from otel_witness.settings import Settings
 
 MAX_WAITING_HANDOFFS = 10_000
 
-_OUTPUT = ("result",)
-_NOT_CONTENT = frozenset({"inputs", "from", "to"})
 _order = count(1)
 _forked_at = 0
 _beginning = threading.RLock()
@@ -47,7 +46,7 @@ class Recorder:
         self.destinations = Destinations(settings, on_seal)
         self.gate: Gate | None = None
         self.on_close: Callable[[], object] | None = None
-        self._withholds = not (settings.record_content and settings.record_output)
+        self._encode = contents.Encoder(settings).encode
         self._handoffs: dict[tuple[Hashable, str | None], Handoff] = {}
 
     def start_agent(self, agent: Agent) -> None:
@@ -89,7 +88,7 @@ class Recorder:
         agent.ended = True
         if agent.counterparty:
             self.send_handoff(agent, agent.counterparty, UNSET)
-        payload = _closing_payload(agent, "prompt")
+        payload = closing_payload(agent, "prompt")
         record = _about(agent, "subagent_stop", agent.name, agent.ended_us)
         record.outcome = agent.outcome
         if agent.scope is None:
@@ -198,7 +197,7 @@ class Recorder:
         record.server = call.server
         if call.late:
             record.span_time_us = call.ended_us
-        payload = _closing_payload(call, "arguments")
+        payload = closing_payload(call, "arguments")
         outlet.write(record, self._encode(outlet, payload, call), call)
         call.input = call.result = UNSET
         call.error = call.reasoning = call.delegate = call.handoff = None
@@ -214,19 +213,16 @@ class Recorder:
         """Write an attestation, such as an evaluation, about a call that has not ended."""
         if (outlet := call.outlet) is not None:
             record.agent, record.tool, record.call_id = call.agent, call.name, call.call_id
-            record.trace_id, record.span_id, record.server = (
-                call.trace_id,
-                call.span_id,
-                call.server,
-            )
-            outlet.write(record, self._encode(outlet, _whose(call) | payload, call), call)
+            record.trace_id, record.span_id = call.trace_id, call.span_id
+            record.server = call.server
+            outlet.write(record, self._encode(outlet, whose(call) | payload, call), call)
 
     def memory(self, operation: Memory) -> None:
         """Record a memory operation that has ended."""
         self._place(operation)
         agent = clear_text(operation.agent) or _named(operation.scope)
         outlet = self.destinations.choose(operation.service, agent)
-        payload = _closing_payload(operation, "arguments")
+        payload = closing_payload(operation, "arguments")
         if operation.store is not None:
             payload["store"] = operation.store
         record = _about(operation, "memory", agent, operation.ended_us)
@@ -250,7 +246,7 @@ class Recorder:
         name = call.agent if call else sender.name
         outlet = sender.outlet or self.destinations.choose(sender.service, name)
         target = clear_text(target)
-        encoded = self._encode(outlet, _handed(sender, name, target, state, secret), sender)
+        encoded = self._encode(outlet, handed(sender, name, target, state, secret), sender)
         handoff = Handoff(name, target, new_salt(), encoded, call.call_id if call else None)
         record = _about(sender, "handoff_sent", name, sender.started_us)
         record.counterparty, record.call_id = target, handoff.call_id
@@ -259,7 +255,8 @@ class Recorder:
             record.binding = handoff.binding = tokens.binding(secret, state)
         if call is not None:
             record.tool, call.handoff = call.name, handoff
-        outlet.write(record, encoded, call, None if call else sender, None, handoff.salt)
+        decision = call if sender.order > _forked_at else None  # else it may have ended elsewhere
+        outlet.write(record, encoded, decision, None if decision else sender, None, handoff.salt)
         self._handoffs[sender.trace_id, target] = handoff
         if len(self._handoffs) > MAX_WAITING_HANDOFFS:
             self._handoffs.pop(next(iter(self._handoffs)), None)
@@ -278,7 +275,7 @@ class Recorder:
     def _redeem(self, agent: Agent, outlet: Outlet, token: str) -> Handoff:
         """A token that cannot be read still gives a record, which `bind` finds no sender for."""
         secret, sender = tokens.read_token(token)
-        payload = _handed(agent, sender, agent.name, agent.input, secret)
+        payload = handed(agent, sender, agent.name, agent.input, secret)
         handoff = Handoff(sender, agent.name, new_salt(), self._encode(outlet, payload, agent))
         handoff.binding = None if secret is None else tokens.binding(secret, agent.input)
         return handoff
@@ -308,26 +305,7 @@ class Recorder:
             if activity.conversation_id is None:
                 activity.conversation_id = parent.conversation_id
         activity.order = next(_order)
-        return _whose(activity)
-
-    def _encode(self, outlet: Outlet, payload: Payload, activity: Activity) -> bytes:
-        if activity.cut and (
-            cut := [name for name in dict.fromkeys(activity.cut) if name in payload]
-        ):
-            payload["possibly_cut"] = cut
-        if self._withholds:
-            payload = self._without_content(payload)
-        try:
-            return encode_payload(payload)
-        except Exception:  # a value's own code may raise anything
-            activity.incomplete = True
-            outlet.lose("value")
-            return _encode_what_can_be(payload)
-
-    def _without_content(self, payload: Payload) -> Payload:
-        if self.settings.record_content:
-            return {name: value for name, value in payload.items() if name not in _OUTPUT}
-        return {name: value for name, value in payload.items() if name in _NOT_CONTENT}
+        return whose(activity)
 
     def flush(self) -> bool:
         """Write, sync and sign everything so far. False if some of it could not be."""
@@ -349,46 +327,3 @@ def _about(activity: Activity, event: str, agent: str | None, span_time: int | N
     if activity.late:
         record.span_time_us = span_time
     return record
-
-
-def _whose(activity: Activity) -> Payload:
-    payload = {} if activity.user_id is None else {"user_id": activity.user_id}
-    if activity.conversation_id is not None:
-        payload["conversation_id"] = activity.conversation_id
-    return payload
-
-
-def _handed(
-    side: Activity, sender: str | None, target: str | None, state: Any, secret: bytes | None
-) -> Payload:
-    payload = _whose(side) | {"from": sender, "to": target}
-    if state is not UNSET:
-        payload["state"] = state
-    if secret is not None:
-        payload["secret"] = secret.hex()
-    return payload
-
-
-def _closing_payload(activity: Activity, input_name: str) -> Payload:
-    payload = _whose(activity)
-    if not activity.input_recorded and activity.input is not UNSET:
-        payload[input_name] = activity.input
-    if activity.result is not UNSET:
-        payload["result"] = activity.result
-    if activity.error is not None:
-        payload["error"] = activity.error
-    return payload
-
-
-def _encode_what_can_be(payload: Payload) -> bytes:
-    kept, unrecorded = {}, {}
-    for name, value in payload.items():
-        try:
-            encode_payload({name: value})
-            kept[name] = value
-        except Exception as error:
-            unrecorded[name] = f"{type(error).__name__}: {error}"[:200]
-    try:
-        return encode_payload(kept | {"unrecorded": unrecorded})
-    except Exception:
-        return encode_payload({"unrecorded": dict.fromkeys(payload, "too large together")})

@@ -154,3 +154,11 @@ def test_a_step_inside_a_span_of_a_provider_that_we_are_not_on():
     with tool_span(TracerProvider(shutdown_on_exit=False).get_tracer("t"), "refund"):
         refund(5)
     assert [(d["capture"], o["outcome"]) for d, o in calls()] == [("before", "ok")]
+
+
+def test_a_handoff_recorded_after_its_call_has_ended_leaves_the_journal_valid():
+    with tool_call("escalate", {}) as call:
+        pass
+    assert call.handoff_token
+    (sent,) = records("handoff_sent")
+    assert (sent["parent"], "decision" in sent, verify().verdict) == (1, False, "valid")
