@@ -1,0 +1,66 @@
+"""`otel-witness hook`"""
+
+import json
+import os
+from pathlib import Path
+
+import click
+
+from otel_witness.cli.common import home_option, plain
+from otel_witness.gateways.hooks import install as installing
+from otel_witness.gateways.hooks.hosts import CLAUDE_CODE, HOSTS
+from otel_witness.settings import PREFIX, read_settings
+from otel_witness.wiring import check_files
+
+_STILL_TO_DO = {
+    "claude-code": "Start a new session of Claude Code. /hooks lists what it has loaded.",
+    "codex": "Start Codex, open /hooks and trust each of these hooks, now and after any change. "
+    "Until then Codex skips them without a word, and nothing is recorded.",
+    "cursor": "Restart Cursor. Its Hooks settings list what it has loaded.",
+}
+_CARRIED = ("home", "rules", "trust", "approver")
+
+
+@click.group("hook")
+@home_option
+def command() -> None:
+    """Record a coding agent. The hook itself is the program otel-witness-hook."""
+
+
+@command.command("install")
+@click.argument("name", metavar="HOST", type=click.Choice(list(HOSTS), case_sensitive=False))
+@click.option("--write", is_flag=True, help="Merge them into the host's settings.")
+@click.option("--file", type=click.Path(path_type=Path), help="Another file, such as a project's.")
+@click.option("--rules", metavar="FILE", help="Enforce these guard rules.")
+@click.option("--approver", metavar="URL", help="The webhook that answers their questions.")
+@click.option("--trust", metavar="FILE", help="Have the witnesses in this policy cosign.")
+@click.option("--strict", is_flag=True, default=None, help="Deny what cannot be recorded.")
+@click.option("--url", metavar="URL", help="Send Claude Code's events to `otel-witness serve`.")
+@home_option
+def install(name: str, write: bool, file: Path | None, url: str | None, **options: object) -> None:
+    """Print the settings that make HOST call the hook: claude-code, codex or cursor."""
+    host, settings = HOSTS[name], read_settings(None, options)
+    if url is None:
+        check_files(settings)
+        # A host that is started from a desktop has none of this shell's variables.
+        words = ["--strict"] if settings.strict else []
+        for option in _CARRIED:
+            if options.get(option) or os.environ.get(PREFIX + option.upper(), "").strip():
+                words += [f"--{option}", str(getattr(settings, option))]
+        guards = settings.strict or settings.rules is not None
+        handlers = installing.command_hooks(host, words, guards=guards)
+    elif host is not CLAUDE_CODE:
+        raise click.UsageError("Only Claude Code has HTTP hooks.")
+    elif any(map(options.get, _CARRIED)):
+        raise click.UsageError("With --url, the rules, approver and trust are those of `serve`.")
+    else:
+        handlers = installing.http_hooks(url, guards=settings.strict)
+    path = (file or installing.settings_file(host)).expanduser()
+    if not write:
+        click.echo(json.dumps(installing.merged(host, {}, handlers), indent=2))
+        done = f"Add this to {path}, or run the command again with --write."
+    elif installing.write_into(path, host, handlers):
+        done = f"Added the hooks to {path}."
+    else:
+        done = f"{path} already has these hooks."
+    click.echo(f"{plain(done)}\n{_STILL_TO_DO[name]}", err=not write)

@@ -1,0 +1,1 @@
+"""Records coding agents through their hooks: Claude Code, Codex and Cursor."""

@@ -1,0 +1,228 @@
+"""`otel-witness-hook`: hands the event on standard input to a helper, and relays its answer.
+
+A host starts this twice for each tool call, so it imports only what Python has already loaded or
+has built in. Recording an event twice changes nothing, so whatever goes wrong it sends it again,
+and in the end records it itself.
+
+    request = length (8 bytes) ‖ event        any further byte withdraws it
+    reply   = "+" ‖ what to print, or "-" ‖ what went wrong
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import os
+import sys
+import time
+from _blake2 import blake2s
+
+MAX_EVENT_BYTES = 128 << 20
+DONE, FAILED = b"+", b"-"
+DEADLINE = 570
+"""Seconds. A host gives up on a hook after 600, and then lets the call run."""
+
+USAGE = """\
+usage: otel-witness-hook [--home DIR] [--rules FILE] [--approver URL] [--trust FILE] [--strict]
+                         [--idle SECONDS]
+
+Records one event of Claude Code, Codex or Cursor, from standard input.
+`otel-witness hook install HOST` sets it up."""
+
+_PREFIX = "OTEL_WITNESS_"
+_PATHS = ("HOME", "RULES", "TRUST")
+_ALSO_READ = ("OTEL_SERVICE_NAME", "OTEL_RESOURCE_ATTRIBUTES", "HOME", "XDG_DATA_HOME")
+_IDLE = 600.0
+_PATIENCE = 10.0
+_LONGEST_FOLDER = 75  # a socket's whole path must fit in 104 bytes on macOS
+
+
+class _Failure(Exception):
+    """Its message is all that the user needs."""
+
+
+def main() -> int:
+    arguments, event = sys.argv[1:], b""
+    if "--help" in arguments or "-h" in arguments or os.isatty(0):
+        print(USAGE)
+        return 0
+    try:
+        _signal.signal(_signal.SIGALRM, _out_of_time)
+        _signal.alarm(DEADLINE)
+        event = sys.stdin.buffer.read(MAX_EVENT_BYTES + 1)
+        idle = _read_options(arguments)
+        if len(event) > MAX_EVENT_BYTES:
+            raise _Failure(f"the event is larger than {MAX_EVENT_BYTES >> 20} MiB")
+        relayed = _ask_helper(event, idle) if idle else b""
+        reply = relayed or _record_here(event)
+        if reply[:1] != DONE:
+            raise _Failure(reply[1:].decode(errors="replace"))
+        if reply != DONE:
+            os.write(1, reply[1:])
+    except BaseException as error:
+        print(f"otel-witness: {error if type(error) is _Failure else repr(error)}", file=sys.stderr)
+        # 2 blocks in every host. After a call it would mislead the model, and at a stop, loop.
+        return 2 if _guards(arguments) and _may_be_a_call(event) else 1
+    if relayed:
+        os._exit(0)  # nothing is buffered, and Python's shutdown is a tenth of the whole
+    return 0
+
+
+def _out_of_time(*_: object) -> None:
+    raise SystemExit(f"no answer within {DEADLINE} s")
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(_PREFIX + name, "").strip()
+
+
+def _read_options(arguments: list[str]) -> float:
+    """Turn them into variables, which mean the same in any folder. Returns the idle time."""
+    idle, words = _IDLE, iter(arguments)
+    for word in words:
+        option, _, value = word.partition("=")
+        if word == "--strict":
+            os.environ[_PREFIX + "STRICT"] = "true"
+        elif option not in ("--home", "--rules", "--approver", "--trust", "--idle"):
+            raise _Failure(f"{word!r} is not an option of otel-witness-hook")
+        elif not (value := value or next(words, "")).strip():
+            raise _Failure(f"{option} needs a value")
+        elif option != "--idle":
+            os.environ[_PREFIX + option[2:].upper()] = value
+        elif value.replace(".", "", 1).isdecimal():
+            idle = float(value)
+        else:
+            raise _Failure(f"--idle must be a number of seconds, not {value!r}")
+    for name in *_PATHS, "KEY":
+        path = os.path.expanduser(_setting(name))
+        if path and (name in _PATHS or os.path.isfile(path)):
+            os.environ[_PREFIX + name] = os.path.abspath(path)
+    return idle
+
+
+def _guards(arguments: list[str]) -> bool:
+    return (
+        any(word.startswith(("--strict", "--rules")) for word in arguments)
+        or bool(_setting("RULES"))
+        or _setting("STRICT").lower() not in ("", "false", "0", "no", "off")
+    )
+
+
+def _may_be_a_call(event: bytes) -> bool:
+    import json
+
+    try:
+        return bool(json.loads(event)["hook_event_name"].lower() == "pretooluse")
+    except Exception:
+        return True
+
+
+def _record_here(event: bytes) -> bytes:
+    from otel_witness.gateways.hooks.helper import record_once
+
+    return record_once(event)
+
+
+def _ask_helper(event: bytes, idle: float) -> bytes:
+    """Empty if no helper answers."""
+    try:
+        address = _address(idle)
+        for _ in range(3):
+            if reply := _exchange(_connect(address, idle), event):
+                return reply
+    except (OSError, NotImplementedError):
+        pass
+    return b""
+
+
+def _address(idle: float) -> str:
+    """Hooks that differ in a setting, or in their installation, never share a helper."""
+    names = sorted(n for n in os.environ if n.startswith(_PREFIX) or n in _ALSO_READ)
+    installation = sys.executable, __file__, os.stat(__file__).st_ctime_ns
+    identity = ascii((installation, idle, [(name, os.environ[name]) for name in names]))
+    return f"{_private_folder()}/{blake2s(identity.encode(), digest_size=10).hexdigest()}"
+
+
+def _private_folder() -> str:
+    user = os.geteuid()
+    for base in os.environ.get("XDG_RUNTIME_DIR"), os.environ.get("TMPDIR"), "/tmp":
+        folder = f"{base}/otel-witness-{user}"
+        if folder.startswith("/") and len(os.fsencode(folder)) <= _LONGEST_FOLDER:
+            try:
+                os.mkdir(folder, 0o700)
+            except FileExistsError:
+                pass
+            except OSError:
+                continue
+            status = os.lstat(folder)
+            if (status.st_uid, status.st_mode & 0o170077) != (user, 0o040000):
+                break
+            return folder
+    raise PermissionError("there is no folder that only this user can enter")
+
+
+def _connect(address: str, idle: float) -> _socket.socket:
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        connection = _socket.socket(_socket.AF_UNIX)
+        connection.settimeout(_PATIENCE)
+        try:
+            connection.connect(address)
+            return connection
+        except (FileNotFoundError, ConnectionError, BlockingIOError):
+            connection.close()
+            if time.monotonic() > deadline:
+                raise
+        if not _start_helper(address, idle):
+            time.sleep(0.005)
+
+
+def _start_helper(address: str, idle: float) -> bool:
+    """False if another process has the place. Hooks queue on the socket while the helper loads."""
+    from fcntl import LOCK_EX, LOCK_NB, flock
+
+    place = os.open(address + ".pid", os.O_RDWR | os.O_CREAT, 0o600)
+    listener = _socket.socket(_socket.AF_UNIX)
+    try:
+        try:
+            flock(place, LOCK_EX | LOCK_NB)
+        except BlockingIOError:
+            return False
+        # Others can list the name that a socket was bound to, and `address` is a hash of secrets.
+        draft = f"{os.path.dirname(address)}/{os.urandom(8).hex()}"
+        listener.bind(draft)
+        listener.listen(1024)
+        os.rename(draft, address)
+        for fd in place, listener.fileno():
+            os.set_inheritable(fd, True)
+        # -P: the project that the agent works in must not supply modules.
+        command = [sys.executable, "-P", "-m", "otel_witness.gateways.hooks.helper"]
+        pid = os.posix_spawn(
+            sys.executable,
+            [*command, str(place), str(listener.fileno()), str(idle)],
+            {**os.environ, "HOOK_HELPER_SOCKET": address},
+            file_actions=[(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)],
+            setsid=True,
+        )
+        os.write(place, b"%-10d\n" % pid)
+        return True
+    finally:
+        listener.close()
+        os.close(place)
+
+
+def _exchange(connection: _socket.socket, event: bytes) -> bytes:
+    reply = b""
+    try:
+        connection.sendall(len(event).to_bytes(8) + event)
+        if _setting("APPROVER"):
+            connection.settimeout(None)
+        try:
+            while part := connection.recv(1 << 16):
+                reply += part
+        except TimeoutError:
+            connection.send(FAILED)
+            raise
+    except ConnectionError:  # it was killed, or was just exiting
+        return b""
+    finally:
+        connection.close()
+    return reply
