@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 import msgspec
 
+from otel_witness.audit.ends import SENT, End, Source
 from otel_witness.audit.evidence import find_evidence
 from otel_witness.audit.findings import EXIT_CODES, Report, Verdict, worst
-from otel_witness.audit.handoffs import Basis, End, Matching, Source
+from otel_witness.audit.handoffs import Basis, Matching
 from otel_witness.audit.inputs import PublicKey, log_keys
 from otel_witness.audit.verifier import verify
 from otel_witness.errors import UsageError
@@ -92,7 +93,7 @@ def bind(
         journals = find_evidence(path, find_home(home))
         sources += [Source(side, one, signed.get(str(one), 0)) for one in journals]
     found = Binding("agree", sides)
-    _describe(found, Matching(sources), sources)
+    _describe(found, Matching(sources, options.get("workers")), sources)
     found.verdict = _agreement(found, sources)
     if found.verdict != "disagree" and EXIT_CODES[verified]:
         found.verdict = verified
@@ -115,13 +116,14 @@ def _describe(found: Binding, matching: Matching, sources: list[Source]) -> None
         journal = sources[end.source].evidence.name
         return OneEnd(_SIDES[end.side], journal, end.seq, event or "", sender, receiver, end.trace)
 
-    for (side, sender, receiver, basis), count in matching.matched.most_common():
+    for (side, sender, receiver, basis), count in sorted(matching.matched.items(), key=str):
         found.matched.append(Matched(_SIDES[side], sender, receiver, basis, count))
-    found.differing = [(named(sent), named(received)) for sent, received in matching.differing]
+    differing = sorted(matching.differing, key=lambda pair: (pair[0].source, pair[0].seq))
+    found.differing = [(named(sent), named(received)) for sent, received in differing]
     for source in sources:
         matching.agents[source.side].add(source.evidence.name)
     for end in sorted(matching.alone, key=lambda end: (end.source, end.seq)):
-        other = end.receiver if end.event == "handoff_sent" else end.sender
+        other = end.receiver if end.event == SENT else end.sender
         if not end.event.startswith("handoff"):
             found.unexplained.append(named(end))
         # With no match at all, the other side may simply have left out its whole agent.

@@ -6,7 +6,7 @@ import re
 import weakref
 import zlib
 from collections.abc import Iterable
-from functools import lru_cache, partial
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import IO, Any
@@ -23,6 +23,7 @@ MAX_DIRECTORY_BYTES = 320 * MAX_MEMBERS
 
 _COMMENT = b"otel-witness dossier v1 sha256:"
 _DIGITS = 64
+_MOST_TO_SHARE = 2000  # each task of another process reads the whole directory again
 _BARE_END = re.compile(rb"PK\x05\x06.{16}\0\0", re.DOTALL)
 _ZIP_ERRORS = (BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError)
 
@@ -62,22 +63,43 @@ class _Guarded(io.BufferedReader):
         return super().read(size)
 
 
+class _Archive:
+    """An open dossier. Another process that is sent one opens the file for itself."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.file = _Guarded(io.FileIO(path))
+        weakref.finalize(self, self.file.close)
+        self.zip = ZipFile(self.file)
+        self.file.opening = False
+        self._last: tuple[ZipInfo, bytes] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Archive, (self._path,)
+
+    def load(self, member: ZipInfo) -> bytes:
+        """A reader comes back to the member that it has just read, so that one is kept."""
+        if self._last is None or self._last[0] is not member:
+            try:
+                with self.zip.open(member) as stream:
+                    self._last = member, stream.read(member.file_size + 1)
+            except (OSError, *_ZIP_ERRORS) as error:
+                raise EvidenceError(f"{member.filename} cannot be unpacked: {error}") from None
+        return self._last[1]
+
+
 def read_dossier(path: Path) -> Packed:
     """Raises EvidenceError if it is damaged or past a limit. Nothing is unpacked to disk."""
-    file = _Guarded(io.FileIO(path))
     try:
-        archive = ZipFile(file)
-        file.opening = False
-        members = [one for one in archive.infolist() if one.file_size or not one.is_dir()]
+        archive = _Archive(path)
+        entries = archive.zip.infolist()
+        members = [one for one in entries if one.file_size or not one.filename.endswith("/")]
         _check_sizes(members, path.stat().st_size)
-        _check_checksum(file)
+        _check_checksum(archive.file)
     except (EvidenceError, *_ZIP_ERRORS) as error:
-        file.close()
         raise EvidenceError(f"the dossier cannot be read: {error}") from None
-    weakref.finalize(archive, file.close)
-    # A reader comes back to the member that it has just read, to look for another line in it.
-    load = lru_cache(1)(partial(_load, archive))
-    return Packed.of(str(path), {one.filename: partial(load, one) for one in members})
+    files = {one.filename: partial(archive.load, one) for one in members}
+    return Packed.of(str(path), files, shareable=len(entries) <= _MOST_TO_SHARE)
 
 
 def _check_sizes(members: list[ZipInfo], size: int) -> None:
@@ -88,16 +110,8 @@ def _check_sizes(members: list[ZipInfo], size: int) -> None:
         raise EvidenceError(f"it would unpack to more than {MAX_EXPANSION} times its size")
 
 
-def _check_checksum(file: Any) -> None:
+def _check_checksum(file: IO[bytes]) -> None:
     """It notices damage anywhere, and proves nothing: a repacked dossier may do without it."""
     file.seek(-22, os.SEEK_END)
     if not _BARE_END.fullmatch(file.read()) and _checksum(file) != file.read():
         raise EvidenceError("its bytes are not those that were exported (the checksum differs)")
-
-
-def _load(archive: ZipFile, member: ZipInfo) -> bytes:
-    try:
-        with archive.open(member) as stream:
-            return stream.read(member.file_size + 1)
-    except (OSError, *_ZIP_ERRORS) as error:
-        raise EvidenceError(f"{member.filename} cannot be unpacked: {error}") from None

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator, Mapping
 from importlib.resources.abc import Traversable
+from pathlib import Path
 from typing import Any
 
 from otel_witness.journal.layout import StrPath
@@ -14,11 +15,11 @@ _Tree = dict[str, "_Tree | Loader"]
 class Packed(Traversable):
     """A file, a folder, or a name that is neither. Start from `Packed.of`."""
 
-    def __init__(self, path: str, content: _Tree | Loader | None) -> None:
-        self._path, self._content = path, content
+    def __init__(self, path: str, content: _Tree | Loader | None, shareable: bool) -> None:
+        self._path, self._content, self.shareable = path, content, shareable
 
     @classmethod
-    def of(cls, label: str, files: Mapping[str, Loader]) -> "Packed":
+    def of(cls, label: str, files: Mapping[str, Loader], *, shareable: bool = False) -> "Packed":
         root: dict[str, Any] = {}
         for path, load in files.items():
             *folders, name = path.split("/")
@@ -26,7 +27,7 @@ class Packed(Traversable):
             for folder in folders:
                 holder = holder.setdefault(folder, {})
             holder[name] = load
-        return cls(label, root)
+        return cls(label, root, shareable)
 
     def __str__(self) -> str:
         return self._path
@@ -53,7 +54,7 @@ class Packed(Traversable):
 
     def _child(self, name: str) -> "Packed":
         content = self._content.get(name) if isinstance(self._content, dict) else None
-        return Packed(f"{self._path}/{name}", content)
+        return Packed(f"{self._path}/{name}", content, self.shareable)
 
     def read_bytes(self) -> bytes:
         if not callable(self._content):
@@ -66,3 +67,8 @@ class Packed(Traversable):
     def open(self, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         stream = io.BytesIO(self.read_bytes())
         return stream if "b" in mode else io.TextIOWrapper(stream, *args, **kwargs)
+
+
+def is_shareable(file: Traversable) -> bool:
+    """Whether it can be sent to another process, to be read there."""
+    return isinstance(file, Path) or (isinstance(file, Packed) and file.shareable)

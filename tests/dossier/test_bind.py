@@ -145,3 +145,16 @@ def test_nothing_in_common_is_not_agreement(home):
     segment = bank / "records/000000000000.jsonl"
     segment.write_bytes(segment.read_bytes().replace(b"refund", b"refunt"))
     assert "Verdict: invalid" in cli("bind", shop, bank).stdout
+
+
+def test_large_dossiers_are_read_by_several_processes(home, tmp_path, small_segments):
+    provider = traced(per_agent=True)
+    for n in range(150):
+        hand("triage", "billing", arrives=n != 70)
+    provider.shutdown()
+    dossiers = [tmp_path / "triage", tmp_path / "billing"]
+    for path in dossiers:
+        otel_witness.export(path, home / "journals" / path.name, compress=True)
+    found = json.loads(cli("bind", *dossiers, "--json").stdout)
+    assert [one["count"] for one in found["matched"]] == [149]
+    assert [end["seq"] for end in found["one_sided"]] == [70 * 5 + 3]
