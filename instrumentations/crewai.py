@@ -30,6 +30,7 @@ from otel_witness.live.hooks import ToolCall, safely
 
 __all__ = ["SOURCE", "install"]
 
+_ID_KEYS = ("call_id", "id", "toolUseId")
 _tool_name = functools.lru_cache(1024)(sanitize_tool_name)
 
 
@@ -64,8 +65,10 @@ class _Request:
     def read(self, asked: Any) -> None:
         if hasattr(asked, "thought"):
             self.details["reasoning"] = asked.thought.removeprefix("Thought:").strip() or None
-        elif info := agent_utils.extract_tool_call_info(asked):
-            self.details["call_id"] = info[0]
+        elif isinstance(asked, dict):
+            self.details["call_id"] = next(filter(None, map(asked.get, _ID_KEYS)), None)
+        else:  # CrewAI's own reader invents an id where the model gave none
+            self.details["call_id"] = getattr(asked, "id", None)
 
     def first_attempt(self, context: Any) -> ToolCall:
         self.name, structured = context.tool_name, context.tool
@@ -78,6 +81,15 @@ class _Request:
         coworker = safely(_coworker, getattr(tool, "_original_tool", tool), arguments)
         name = self.name or _tool_name(tool.name)
         return ToolCall(SOURCE, name, arguments, counterparty=coworker, **self.details)
+
+    def failed(self, failure: Any, about: dict[str, Any]) -> None:
+        """It may have reached no body: no such tool, unreadable arguments, a spent limit."""
+        if self.waiting is not None:
+            self.waiting.result = UNSET
+            self.waiting.fail(failure.message)
+        elif self.name is None:
+            name, arguments = about.get("tool_name"), about.get("tool_args", UNSET)
+            ToolCall(SOURCE, name, arguments, **self.details).skip("error", failure.message)
 
 
 _REQUEST: ContextVar[_Request | None] = ContextVar("crewai_request", default=None)
@@ -128,14 +140,8 @@ def _dispatch(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _failure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """A call that fails without a body: no such tool, unreadable arguments, a spent limit."""
     if (request := _REQUEST.get()) is not None:
-        if request.waiting is not None:
-            request.waiting.result = UNSET
-            request.waiting.fail(args[0].message)
-        elif request.name is None:
-            name, arguments = kwargs.get("tool_name"), kwargs.get("tool_args", UNSET)
-            ToolCall(SOURCE, name, arguments, **request.details).skip("error", args[0].message)
+        safely(request.failed, *args[:1], kwargs)
     return wrapped(*args, **kwargs)
 
 

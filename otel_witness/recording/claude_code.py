@@ -80,7 +80,8 @@ def read_hook(given: Mapping[str, Any]) -> list[HookEvent]:
 def _read_call(event: HookEvent, part: Mapping[str, Any]) -> None:
     event.tool, event.call_id = part.get("tool_name"), part.get("tool_use_id")
     event.input = part.get("tool_input", UNSET)
-    event.in_process = (part.get("mcp_server") or {}).get("source") == "sdk"
+    server = part.get("mcp_server")
+    event.in_process = isinstance(server, Mapping) and server.get("source") == "sdk"
     if event.tool in _DELEGATING_TOOLS and isinstance(event.input, Mapping):
         event.counterparty = str(event.input.get("subagent_type") or _DEFAULT_SUBAGENT)
     if event.kind == "call_over":

@@ -148,3 +148,13 @@ def test_a_call_returned_to_the_caller(invoke, traced, told, outcome):
     assert summary() == [("refund", arguments, "deferred"), ("refund", arguments, outcome)]
     assert {decision["call_id"] for decision, _ in calls()} == {"i1"}
     assert endings() == ["deferred", "ok"]
+
+
+def test_a_rule_is_judged_but_not_enforced(invoke, tmp_path):
+    rules = tmp_path / "rules.toml"
+    rules.write_text('[[rule]]\nname = "any"\nwhen = "arguments.amount > 1"\naction = "block"\n')
+    otel_witness.instrument(rules=rules)
+    list(invoke(UNFINISHED))
+    [evaluation] = records("evaluation")
+    assert (evaluation["verdict"], evaluation["enforced"]) == ("block", False)
+    assert summary()[0][2] == "ok"

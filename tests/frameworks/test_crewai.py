@@ -4,6 +4,8 @@ import asyncio
 import json
 
 import pytest
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_witness
 from tests.frameworks.drivers.crewai import Agent, Crew, Task, as_tool
@@ -14,8 +16,11 @@ from tests.support import calls, records
 from crewai import hooks
 from crewai.flow.flow import Flow, start
 from crewai.llms.base_llm import BaseLLM
+from crewai.telemetry.tracing import telemetry_session
 from crewai.tools import BaseTool
 from crewai.tools.tool_failure import ToolFailure
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:crewai")
 
 REFUSAL = otel_witness.GuardrailViolation.refusal
 
@@ -160,3 +165,12 @@ def test_a_flow_that_calls_tools_itself():
     assert arguments == [{"account": "A-1"}, {"amount": 5, "currency": "EUR"}]
     [prompt] = records("user_prompt_submit")
     assert (prompt["agent"], prompt["payload"]["prompt"]) == ("Closing", {"case": 7})
+
+
+def test_crewais_own_spans_add_no_record():
+    exporter = InMemorySpanExporter()
+    with telemetry_session("kickoff-1", "shop", processors=[SimpleSpanProcessor(exporter)]):
+        run(refund_tool([], ValueError("No.")), ("refund", {"amount": 5}), native=True)
+    assert "call tool" in [span.name for span in exporter.get_finished_spans()]
+    assert outcomes() == [("refund", "error")]
+    assert len(records()) == 6  # and the start and end of the crew and of its agent

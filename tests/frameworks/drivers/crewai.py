@@ -77,7 +77,9 @@ async def run_retry(scene):
 
 def benchmark(tool, peer):
     from crewai.agents import step_executor
+    from crewai.events.event_listener import event_listener
 
+    event_listener.formatter.verbose = False  # as a crew sets it
     if peer is not None:
         from witness_log.integrations.crewai import witness_crewai
 
