@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from importlib.resources.abc import Traversable
 from itertools import pairwise
-from typing import Literal
 
 import msgspec
 
 from otel_witness.errors import EvidenceError
 from otel_witness.journal.segments import read_blocks, split_lines
-from otel_witness.records.schema import DECISION_EVENTS, Record, decode_record
+from otel_witness.records.schema import DECISION_EVENTS, Record
 from otel_witness.tlog.merkle import Range, leaf_hash
 
-_LATE_CALL = re.compile(rb'([0-9a-f]{16})","span_id":"([0-9a-f]{16})","capture":"after","arg')
+_LATE_CALL = re.compile(
+    rb'"trace_id":"[0-9a-f]{16}([0-9a-f]{16})","span_id":"([0-9a-f]{16})","capture":"after","arg'
+)
 _NOTABLE = frozenset({"journal_open", "gap", "repair", "rotation", "erasure", "prune"})
 
 
@@ -25,19 +26,8 @@ class Problem(msgspec.Struct):
     """The first bad record, where one can be named."""
 
 
-class _Line(msgspec.Struct, gc=False):
-    """The fields that verification reads."""
-
-    seq: int
-    prev: str
-    time_us: int
-    kind: Literal["decision", "attestation"]
-    event: str
-    decision: int | None = None
-    decision_origin: str | None = None
-
-
-_decode = msgspec.json.Decoder(_Line).decode
+_decode = msgspec.json.Decoder(Record).decode
+"""Of every field, so that no record verifies that a listing would pass over as unreadable."""
 
 
 class Link(msgspec.Struct, array_like=True):
@@ -98,6 +88,8 @@ def _scan_block(scan: Scan, block: bytes, rest: Iterator[bytes], sizes: Sequence
     lines = split_lines(block)
     leaves = [sha256(b"\0" + line).digest() for line in lines]
     try:
+        if not block.isascii():
+            block.decode()  # the decoder skips unknown fields unread
         records = list(map(_decode, lines))
         prevs = [scan.last_leaf.hex() or records[0].prev, *map(bytes.hex, leaves[:-1])]
         whole = [r.prev for r in records] == prevs and not block.endswith(b"\r\n")
@@ -117,13 +109,13 @@ def _scan_block(scan: Scan, block: bytes, rest: Iterator[bytes], sizes: Sequence
     return scan.problem is None
 
 
-def _find_fault(scan: Scan, lines: list[bytes]) -> list[_Line]:
+def _find_fault(scan: Scan, lines: list[bytes]) -> list[Record]:
     """Name the first bad line, and return the records before it."""
-    records: list[_Line] = []
+    records: list[Record] = []
     prev = scan.last_leaf.hex()
     for seq, (line, following) in enumerate(pairwise([*lines, b""]), scan.end):
         try:
-            record = _decode(line)
+            record = _decode(line.decode())
         except (ValueError, RecursionError) as error:
             scan.problem = Problem(f"record {seq} {_why_unreadable(line, error)}", seq)
             scan.unreadable = b"\0" in line
@@ -168,7 +160,7 @@ def changed_before(seq: int) -> Problem:
     return Problem(message, seq - 1)
 
 
-def _follow_links(scan: Scan, records: list[_Line], lines: list[bytes]) -> None:
+def _follow_links(scan: Scan, records: list[Record], lines: list[bytes]) -> None:
     pending, calls = scan.open, 0
     for record, line in zip(records, lines, strict=False):
         event, target = record.event, record.decision
@@ -186,7 +178,7 @@ def _follow_links(scan: Scan, records: list[_Line], lines: list[bytes]) -> None:
             closes = event == "post_tool_use"
             scan.links.append(Link(record.seq, target, record.decision_origin, closes))
         elif event in _NOTABLE:
-            scan.notable.append(decode_record(line))
+            scan.notable.append(record)
     scan.calls += calls
 
 
