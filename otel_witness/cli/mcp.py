@@ -1,0 +1,111 @@
+"""`otel-witness mcp proxy` and `otel-witness mcp serve`."""
+
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from otel_witness import bootstrap
+from otel_witness.cli.common import home_option, plain
+from otel_witness.extras import require
+from otel_witness.settings import PREFIX, read_settings
+
+_NOT_INHERITED = [PREFIX + name for name in ("KEY", "TOKEN", "APPROVER", "ENABLED", "RULES")]
+_LAUNCHER = re.compile(r"npx|bunx|uvx|uv|pipx|node|bun|deno|python[0-9.]*|run|-y|--yes|-m|-u|-q")
+_PACKAGE = re.compile(r"(?:[\w@.~/ -]*/)?(\w[\w.-]*)(?:(?:@|==)[\w.^~-]+)?")
+
+_service_option = click.option(
+    "--service", metavar="NAME", envvar="OTEL_SERVICE_NAME", help="Name the journal."
+)
+_trust_option = click.option(
+    "--trust", metavar="FILE", help="Have the witnesses of this policy cosign."
+)
+
+
+@click.group("mcp")
+@home_option
+def command() -> None:
+    """Record an MCP server, or be one."""
+
+
+@command.command(context_settings={"allow_interspersed_args": False})
+@click.option("--name", metavar="NAME", help="Name the server. [default: taken from COMMAND]")
+@click.option("--rules", metavar="FILE", help="Enforce these guard rules.")
+@_trust_option
+@_service_option
+@home_option
+@click.argument("program", nargs=-1, required=True, metavar="-- COMMAND...")
+def proxy(
+    name: str | None,
+    rules: str | None,
+    trust: str | None,
+    service: str | None,
+    program: tuple[str, ...],
+) -> None:
+    """Run the stdio MCP server COMMAND, and record each call of its tools.
+
+    Put this where the host's settings have COMMAND. The journal is named after the server, unless
+    --service or OTEL_SERVICE_NAME says otherwise.
+    """
+    from otel_witness.gateways.mcp.proxy import Proxy
+
+    settings = read_settings(None, {"rules": rules, "trust": trust})
+    server = name or server_name(program)
+    relay = Proxy(settings, service or server, server, name or "\0".join(program))
+    try:
+        relay.start(program, _environment_for_server())
+    except OSError as error:
+        click.echo(f"otel-witness: cannot run {plain(program[0])}: {error.strerror}", err=True)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+    _exit_like(relay.run())
+
+
+@command.command()
+@click.option("--content", is_flag=True, help="Let the agent read arguments, results and users.")
+@_trust_option
+@_service_option
+@home_option
+def serve(content: bool, trust: str | None, service: str | None) -> None:
+    """Be a stdio MCP server whose tools record, query, verify and prove. None can erase.
+
+    What an agent records goes in the journal `self-reported`, unless --service or
+    OTEL_SERVICE_NAME says otherwise.
+    """
+    require("mcp.server.mcpserver", "mcp")
+    from otel_witness.gateways.mcp.server import serve_stdio
+
+    serve_stdio(read_settings(None, {"trust": trust}), service or "self-reported", content=content)
+
+
+def server_name(program: Sequence[str]) -> str:
+    """The package or script that a launcher runs. It is public, so never an option's value."""
+    word = next((one for one in program if not _LAUNCHER.fullmatch(os.path.basename(one))), "")
+    found = _PACKAGE.fullmatch(word)
+    return found[1] if found else os.path.basename(program[0]) or "mcp"
+
+
+def _environment_for_server() -> dict[str, str]:
+    """Without our secrets, and without what makes a Python server record the same calls again."""
+    kept = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    site = str(Path(bootstrap.__file__).with_name("site"))
+    if site in (paths := kept.get("PYTHONPATH", "").split(os.pathsep)):
+        kept["PYTHONPATH"] = os.pathsep.join(path for path in paths if path != site)
+    return kept
+
+
+def _exit_like(status: int) -> NoReturn:
+    """A server that a signal ended is passed on as just that, without a core dump of our key."""
+    if status < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(status if status >= 0 else 128 - status)
