@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# The pipelines in collector-config/, against a real Collector, Kafka broker, S3 server and Node.js programs.
+# The pipelines in collector-config/ and `serve`, against a real Collector, Kafka broker and agents.
 . "$(dirname "$0")/../lib.sh"
 
-environment core -e ".[all,test]"
-tests/integration/services.sh install collector kafka s3 node
-"$BIN/python" -m pytest tests/integration/collector
+environment collector -e ".[server,test,pydantic-ai]" opentelemetry-exporter-otlp-proto-grpc
+tests/integration/services.sh install collector kafka node
+"$BIN/python" -m pytest tests/integration/collector "$@"

@@ -8,6 +8,7 @@ from dataclasses import asdict
 import click
 
 from otel_witness.cli.common import home_option, json_option, plain, print_json, progress
+from otel_witness.gateways.otlp.batch import collect_less_often
 from otel_witness.gateways.otlp.ingest import Ingest
 from otel_witness.settings import read_settings
 from otel_witness.spans.assembly.assembler import MAX_JOURNALS
@@ -46,6 +47,7 @@ def command(files: tuple[str, ...], rules: str | None, max_journals: int, as_jso
         if ingest.problems <= _MOST_NAMED:
             _say(problem)
 
+    collect_less_often()
     ingest = Ingest(read_settings(None, {"rules": rules}), complain, max_journals)
     totals, names = ingest.assembler.totals, files or ("-",)
     size = sum(map(os.path.getsize, names)) if all(map(os.path.isfile, names)) else None

@@ -38,7 +38,7 @@ class WitnessSpanExporter(SpanExporter):
 
     def __init__(self, home: StrPath | None = None, **options: Unpack[Options]) -> None:
         self.settings = read_settings(home, options)
-        self._assembler = Assembler(self.settings)
+        self._assembler = Assembler(self.settings, patience=0)
         self._start_afresh()
         _exporters.add(self)
 

@@ -126,6 +126,29 @@ def test_one_mcp_call_from_two_services_far_apart(first):
     assert verdict() == "valid"
 
 
+def test_same_call_at_once_in_two_services_is_two_calls():
+    deliver(
+        [tool(2, 0, "now", 1, 2, id="c", trace=n, service=f"s{n}", scope=f"s{n}") for n in (1, 2)]
+    )
+    assert len(calls()) == 2
+
+
+def test_handoff_reaches_an_agent_whose_span_comes_late():
+    back = tool(4, 3, "transfer", 5, 6, {"gen_ai.transfer.target.name": "triage"})
+    onward = tool(2, 1, "transfer", 1, 2, {"gen_ai.transfer.target.name": "billing"})
+    root, first = span(9, None, "POST", 0, 9), agent(1, 9, "triage", 0.5, 3)
+    with closing(Assembler(read_settings())) as one:
+        for spans in (
+            [root, first, onward],
+            [agent(3, 9, "billing", 4, 7), back],
+            [tool(5, 1, "x", 2, 3)],
+        ):
+            one.add(from_json.decode(as_json(spans)).traces)
+            one.record_due()
+    (received,) = records("handoff_received")
+    assert received["commitment"] == records("handoff_sent")[0]["commitment"]
+
+
 def test_repeats_are_known_for_the_window_and_then_forgotten(home):
     clock = Clock()
     deliver(run(), clock)
@@ -205,6 +228,14 @@ def test_write_out_leaves_content_in_the_vault_alone(home):
     deliver(run()[:-1])
     assert write_out_held(read_settings()) == len(records()) == 12
     assert not list(home.glob("held/*.spool"))
+
+
+def test_forget_reaches_spans_that_are_still_held(home):
+    deliver([tool(2, 1, "refund", 1, 2, {"user.id": "u-1"}, given={"pin": "SECRET"})])
+    deliver([span(1, None, "GET /", 0, 1, {"user.id": "u-1"}, trace=2)])
+    assert cli("forget", "--user", "u-1").exit_code == 0
+    assert not list(home.glob("held/*.spool"))
+    assert outcomes() == [(None, "refund", "ok")] and "SECRET" not in str(records())
 
 
 def test_forgotten_user_is_not_given_back_by_late_spans():

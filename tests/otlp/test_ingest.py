@@ -164,6 +164,14 @@ def test_several_processes_on_one_home_record_each_call_once(tmp_path):
     assert outcomes() == RUN_CALLS * 200 and verdict() == "valid"
 
 
+def test_many_services_need_few_open_files(tmp_path):
+    spans = [tool(2, None, "x", 1, 2, trace=n, service=f"s{n % 150}") for n in range(1, 301)]
+    (tmp_path / "spans").write_bytes(as_json(spans))
+    limited = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh"]
+    subprocess.run([*limited, *CLI, "ingest", tmp_path / "spans"], check=True)
+    assert len(calls()) == 300
+
+
 def test_rules_are_observed_once(tmp_path):
     pytest.importorskip("cel_expr_python")
     rules = tmp_path / "rules.toml"

@@ -1,5 +1,6 @@
 """What a request or a file's message decodes to, and how one is refused."""
 
+import gc
 from dataclasses import dataclass, field
 
 from otel_witness.errors import UsageError
@@ -51,6 +52,11 @@ def service_name(given: object) -> str:
     """Without the executable that SDKs add to an unknown service's name."""
     name = clear_text(given) or _UNKNOWN
     return _UNKNOWN if name.startswith(f"{_UNKNOWN}:") else name
+
+
+def collect_less_often() -> None:
+    """For a process of our own. Spans live for a whole group, so frequent sweeps find nothing."""
+    gc.set_threshold(100_000)
 
 
 def span_ids(own: bytes, parent: bytes) -> tuple[int, int | None]:

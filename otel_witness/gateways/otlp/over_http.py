@@ -63,7 +63,7 @@ def build_app(receiver: Receiver, access: Access) -> web.Application:
         return web.Response(body=response.SerializeToString(), content_type=_PROTOBUF)
 
     async def health(_request: web.Request) -> web.Response:
-        failing = receiver.problem is not None
+        failing = not receiver.is_healthy
         return web.Response(status=503, text="failing\n") if failing else web.Response(text="ok\n")
 
     async def metrics(_request: web.Request) -> web.Response:

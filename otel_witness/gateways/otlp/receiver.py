@@ -43,13 +43,17 @@ class Receiver:
         """Why the journals cannot be written now."""
         self.requests: Counter[str] = Counter()
         self._rejected = self._waiting_bytes = 0
-        self._held = 0, 0
+        self._held, self._unwell_until = (0, 0), 0.0
         self._warned: dict[str, float] = {}
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="otel-witness-receiver")
 
+    @property
+    def is_healthy(self) -> bool:
+        return self.problem is None and time.monotonic() >= self._unwell_until
+
     def start(self) -> None:
-        self.assembler.resume()
+        self._first_look = time.monotonic() + self.assembler.resume()
         self._thread.start()
 
     def stop(self) -> None:
@@ -94,7 +98,7 @@ class Receiver:
             _log.error("otel-witness %s", ascii(message)[1:-1])
 
     def _work(self) -> None:
-        next_look = next_count = 0.0
+        next_look, next_count = self._first_look, 0.0
         going = True
         while going:
             going = self._store_waiting(max(next_look - time.monotonic(), 0))
@@ -119,6 +123,7 @@ class Receiver:
         try:
             self.assembler.add(together.traces)
         except Exception as error:  # a signer may raise anything
+            self._unwell_until = time.monotonic() + _REPEAT_WARNING
             for done, _ in taken:
                 done.set_exception(StorageError(str(error)))
         else:

@@ -11,6 +11,7 @@ from aiohttp import web
 from otel_witness.errors import UsageError
 from otel_witness.extras import require
 from otel_witness.gateways.otlp.access import Access, Address
+from otel_witness.gateways.otlp.batch import collect_less_often
 from otel_witness.gateways.otlp.over_http import build_app
 from otel_witness.gateways.otlp.receiver import Receiver
 from otel_witness.journal import files
@@ -31,6 +32,7 @@ def serve(
     routes: Iterable[web.AbstractRouteDef] = (),
 ) -> None:
     """`routes` are served too, behind the same token."""
+    collect_less_often()
     receiver = Receiver(assembler)
     app = build_app(receiver, access)
     app.add_routes(routes)

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
+from zlib import crc32
 
 from otel_witness.errors import JournalUnusable
 from otel_witness.journal.keys import Signer, home_signer, load_signer, own_signers
@@ -78,11 +80,15 @@ class Assembler:
         window: float | None = WINDOW,
         max_journals: int = MAX_JOURNALS,
         owner: int | None = None,
+        patience: float = 120,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        """A whole trace waits `settle` seconds for stragglers. A `window` of None has no end."""
+        """A whole trace waits `settle` seconds for stragglers. A `window` of None has no end.
+
+        `patience` is how many seconds another process may keep the lock for one step.
+        """
         self.settings, self.totals = settings, Totals()
-        self.store = Store(settings.home)
+        self.store = Store(settings.home, patience)
         self._settle, self._hold, self._window = settle, hold, window
         self._max_journals, self._clock = max_journals, clock
         self._owner, self._nonce = owner, int.from_bytes(os.urandom(4))
@@ -127,7 +133,10 @@ class Assembler:
         packed = [(trace, *self._pack(spans)) for trace, spans in traces.items()]
         with self.store.locked():
             seal, now = self._ciphers.seal, self._clock()
-            arrivals = [Arrival(t, seal(t, data), root, n > 0) for t, data, root, n in packed]
+            arrivals = [
+                Arrival(trace, seal(trace, data), rooted, matter > 0, _sender(traces[trace][0]))
+                for trace, data, rooted, matter in packed
+            ]
             times = now, now + self._settle, now + self._hold
             self.store.hold(arrivals, self._options, self.owner, times)
         self.totals.spans += sum(map(len, traces.values()))
@@ -148,11 +157,15 @@ class Assembler:
                 kept.append(span if content else finished.without_content(span))
         return finished.pack(kept), rooted, matter
 
-    def resume(self) -> None:
-        """After a time of not listening, give the parents of held spans their time to come."""
+    def resume(self) -> float:
+        """After a time of not listening, give the parents of held spans their time to come.
+
+        Returns the seconds to wait before recording, since retries come in any order.
+        """
         with self.store.locked():
             self._ciphers  # noqa: B018 (a key that cannot be made fails now)
-            self.store.extend(self.owner, self._clock() + self._hold)
+            interrupted = self.store.extend(self.owner, self._clock() + self._hold)
+        return 5 * self._settle if interrupted else 0
 
     def stop_settling(self) -> None:
         """Make this process's whole traces due now."""
@@ -217,7 +230,9 @@ class Assembler:
                 self._record_group(group, library, force)
         except BaseException as error:
             self._desk.abandon()
-            self._desk, self._replayers = Desk(self.store.intend), {}
+            self._desk = Desk(self.store.intend)
+            for replayer in self._replayers.values():
+                replayer.start_afresh(self._desk)
             if not (again and isinstance(error.__cause__, JournalUnusable)):
                 raise
             self._record(group, force=force, lost=lost, again=False)  # in the journal's successor
@@ -240,7 +255,7 @@ class Assembler:
         store, desk, now = self.store, self._desk, self._clock()
         recorded = store.recorded([held.trace for held in group if held.matters])
         waves, done, spent, partly = [], [], [], []
-        for held in group:
+        for held in sorted(group, key=attrgetter("sender")):
             pieces, later = _newest(held)
             if held.matters:
                 earlier = store.waves(held.trace) if held.trace in recorded else ()
@@ -321,6 +336,10 @@ class Assembler:
         for replayer in list(self._replayers.values()):
             replayer.recorder.close()
         self.store.close()
+
+
+def _sender(span: Finished) -> int:
+    return crc32((span.service or "").encode(errors="replace"))
 
 
 def _group(traces: list[Held]) -> list[Held]:

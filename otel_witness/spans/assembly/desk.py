@@ -14,7 +14,7 @@ from otel_witness.journal import debts
 from otel_witness.journal.keys import Signer
 from otel_witness.journal.layout import Place, folder_name, places
 from otel_witness.journal.opening import open_journal
-from otel_witness.journal.writer import Journal
+from otel_witness.journal.writer import MAX_OPEN_JOURNALS, Journal
 from otel_witness.recording.destinations import Destinations
 from otel_witness.recording.events import Activity
 from otel_witness.recording.outlet import Outlet, append_linked
@@ -40,6 +40,7 @@ class Desk:
         self.calls = self.records = 0
         self._intend = intend
         self._touched: dict[LateOutlet, Journal] = {}
+        self._open: dict[LateOutlet, Journal] = {}
         self._batch = ExitStack()
         self._outlet: LateOutlet | None = None
         self._room = 0
@@ -87,8 +88,11 @@ class Desk:
 
     def _turn_to(self, outlet: "LateOutlet") -> None:
         self._end_batch()
+        self._open[outlet] = self._open.pop(outlet, None) or outlet.open()
+        if len(self._open) >= MAX_OPEN_JOURNALS:  # sooner than the background would close it
+            self._open.pop(next(iter(self._open))).close()
         if outlet not in self._touched:
-            journal = self._touched[outlet] = outlet.open()
+            journal = self._touched[outlet] = self._open[outlet]
             with journal.locked() as head:
                 sealed = head.sealed
             self._intend(journal.place.name, sealed)
@@ -109,8 +113,9 @@ class Desk:
         """Write, sync and sign everything so far, or raise StorageError."""
         try:
             self._end_batch()
-            for journal in self._touched.values() if self._failure is None else ():
-                journal.seal()
+            for outlet, journal in self._touched.items():
+                if self._failure is None and outlet in self._open:  # closing one seals it
+                    journal.seal()
         except Exception as error:
             self._failure = self._failure or error
         self._touched.clear()
@@ -120,6 +125,9 @@ class Desk:
     def abandon(self) -> None:
         with suppress(Exception):
             self._end_batch()
+        while self._open:
+            with suppress(Exception):
+                self._open.popitem()[1].close()
 
 
 class LateOutlet(Outlet):

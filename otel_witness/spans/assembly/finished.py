@@ -102,7 +102,12 @@ def name_digest(name: str) -> str:
 def gist_of(found: Activity | None) -> Gist | None:
     if found is None:
         return None
-    name, target = clear_text(found.name), found.counterparty and clear_text(found.counterparty)
+    name, target = found.name, found.counterparty and clear_text(found.counterparty)
+    if type(found) is Call and found.outlet is not None:  # the recorder has cleared its names
+        return Gist(
+            True, name, found.outcome, target or None, found.mcp, found.agent, found.call_id
+        )
+    name = clear_text(name)
     if type(found) is Call:
         agent, call_id = clear_text(found.agent), clear_text(found.call_id)
         return Gist(True, name, found.outcome, target or None, found.mcp, agent, call_id)

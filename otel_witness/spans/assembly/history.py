@@ -59,13 +59,14 @@ class Library:
 
     def __init__(self, home: Path, signers: Callable[[], Sequence[Signer]]) -> None:
         self._home, self._signers = home, signers
+        self._segments: dict[str, Segments] = {}
         self._vaults: dict[str, VaultReader] = {}
 
     def lines(self, run: Run) -> Iterator[bytes]:
         with suppress(EvidenceError, FileNotFoundError):
-            yield from Segments(Place(self._home, run.journal).public).lines(
-                run.first, run.last + 1
-            )
+            if run.journal not in self._segments:
+                self._segments[run.journal] = Segments(Place(self._home, run.journal).public)
+            yield from self._segments[run.journal].lines(run.first, run.last + 1)
 
     def runs_since(self, journal: str, seq: int) -> dict[str, list[Run]]:
         """Where each trace's records are, from `seq` to the end of a journal."""

@@ -24,21 +24,45 @@ from otel_witness.spans.tracker import REPEATS, Tracker
 from otel_witness.spans.view import Span
 from otel_witness.wiring import build_recorder
 
+_MAX_TRACKERS = 128
+
 _log = logging.getLogger("otel_witness")
 
 
 class Replayer:
     def __init__(self, settings: Settings, desk: Desk, max_journals: int) -> None:
-        recorder = self.recorder = build_recorder(settings, enforcing=False)
-        recorder.destinations = LateDestinations(
-            settings, recorder.destinations, desk, max_journals
+        self.recorder = build_recorder(settings, enforcing=False)
+        self._max_journals = max_journals
+        self.start_afresh(desk)
+
+    def start_afresh(self, desk: Desk) -> None:
+        """Forget all that was played, and open each journal anew, as after a fault."""
+        live = self.recorder.destinations
+        self.recorder.destinations = LateDestinations(
+            self.recorder.settings, live, desk, self._max_journals
         )
-        self._desk = desk
-        self._tracker = Tracker(recorder, late=True)
+        self._desk, self._usual = desk, self._new_recorder()
+        self._trackers: dict[str | None, Tracker] = {}
+
+    def _new_recorder(self, *, guarded: bool = True) -> Recorder:
+        """One that knows of no handoff yet, and writes to the same journals."""
+        recorder = Recorder(self.recorder.settings)
+        recorder.destinations = self.recorder.destinations
+        recorder.gate = self.recorder.gate if guarded else None
+        return recorder
+
+    def _tracker_for(self, spans: dict[int, Finished]) -> Tracker:
+        """Two traces can describe one call only within a service. Between two, it is chance."""
+        service = next(iter(spans.values())).service
+        if service not in self._trackers:
+            if len(self._trackers) >= _MAX_TRACKERS:
+                del self._trackers[next(iter(self._trackers))]
+            self._trackers[service] = Tracker(self._usual, late=True)
+        return self._trackers[service]
 
     def record(self, trace: bytes, spans: dict[int, Finished]) -> Wave:
         """Record a trace of which the journals have nothing."""
-        return self._wave(_Play(self._tracker, trace, spans), spans)
+        return self._wave(_Play(self._tracker_for(spans), trace, spans), spans)
 
     def record_more(
         self, trace: bytes, new: dict[int, Finished], waves: Sequence[Wave], library: Library
@@ -59,17 +83,15 @@ class Replayer:
                     history.note_twin(view.activity.span_id, view.span_id)
             _restore_whose(spans, ancestors, waves, history)
             # The usual tracker may remember the old spans, and would pair them with themselves.
-            tracker = Tracker(self.recorder, late=True) if old else self._tracker
+            tracker = Tracker(self._new_recorder(), late=True) if old else self._tracker_for(new)
             return self._wave(_Play(tracker, trace, spans), new)
         finally:
             self._desk.history = None
 
     def _rehearse(self, trace: bytes, spans: dict[int, Finished], history: History) -> "_Play":
         """Find out which spans describe one call, writing nothing and asking no guard."""
-        silent = Recorder(self.recorder.settings)
-        silent.destinations = self.recorder.destinations
         history.rehearsing = True
-        play = _Play(Tracker(silent, late=True), trace, spans)
+        play = _Play(Tracker(self._new_recorder(guarded=False), late=True), trace, spans)
         history.rehearsing = False
         return play
 

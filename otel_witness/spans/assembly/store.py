@@ -6,6 +6,7 @@ The database has ids, times and names, and no content. Every method but `locked`
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,7 +36,8 @@ PRAGMA wal_autocheckpoint = 8000;
 PRAGMA secure_delete = OFF;
 BEGIN;
 CREATE TABLE IF NOT EXISTS held (
-    trace BLOB UNIQUE, pieces, size, rooted, matters, options, owner, since, settled, deadline);
+    trace BLOB UNIQUE, pieces, size, rooted, matters, sender, options, owner, since, settled,
+    deadline);
 CREATE INDEX IF NOT EXISTS held_due ON held ({_DUE});
 CREATE TABLE IF NOT EXISTS files (number INTEGER PRIMARY KEY AUTOINCREMENT, size, live);
 CREATE TABLE IF NOT EXISTS spent (pieces);
@@ -48,13 +50,13 @@ COMMIT;
 _HOLD = f"""
 INSERT INTO held VALUES (?1, ?2, ?3,
     CASE WHEN ?4 THEN 1 ELSE EXISTS (SELECT 1 FROM waves WHERE trace = ?1) END,
-    ?5, ?6, ?7, ?8, ?9, ?10)
+    ?5, ?6, ?7, ?8, ?9, ?10, ?11)
 ON CONFLICT (trace) DO UPDATE SET
     pieces = pieces || ?2, size = size + ?3, rooted = rooted OR ?4, matters = matters OR ?5,
-    options = options | ?6, owner = ?7, deadline = min(?10, since + {MAX_AGE}),
-    settled = CASE WHEN rooted AND matters THEN min(settled, ?9) ELSE ?9 END
+    options = options | ?7, owner = ?8, deadline = min(?11, since + {MAX_AGE}),
+    settled = CASE WHEN rooted AND matters THEN min(settled, ?10) ELSE ?10 END
 """
-_SELECT = "SELECT rowid, trace, pieces, size, matters, options, deadline FROM held"
+_SELECT = "SELECT rowid, trace, pieces, size, matters, sender, options, deadline FROM held"
 
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
@@ -64,6 +66,8 @@ class Arrival(NamedTuple):
     sealed: bytes
     rooted: bool
     matters: bool
+    sender: int
+    """The same for traces that are likely to share a journal."""
 
 
 class Held(NamedTuple):
@@ -72,6 +76,7 @@ class Held(NamedTuple):
     pieces: str
     size: int
     matters: bool
+    sender: int
     options: int
     deadline: float
 
@@ -90,7 +95,8 @@ def held_folder(home: Path) -> Path:
 
 
 class Store:
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, patience: float) -> None:
+        self._patience = patience
         self.folder = held_folder(home)
         self.spool = Spool(self.folder)
         self._lock = files.FileLock(self.folder / "lock", self._progress)
@@ -99,13 +105,11 @@ class Store:
         _stores.add(self)
 
     def _progress(self) -> object:
-        """A holder touches the lock as it works, so that only a stopped one is given up on."""
+        """Each new holder touches the lock, so that only a stopped one is given up on."""
         with suppress(OSError):
-            return self._lock.path.stat().st_mtime_ns
+            taken = self._lock.path.stat().st_mtime
+            return taken, min(time.time() - taken, self._patience)
         return None
-
-    def show_progress(self) -> None:
-        os.utime(self._lock.path)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -132,7 +136,7 @@ class Store:
         if self._connection is None:
             files.make_private_folder(self.folder)
         self._lock.acquire()
-        self.show_progress()
+        os.utime(self._lock.path)
         if self._connection is None:
             self._db = self._connection = sqlite3.connect(path, check_same_thread=False)
             self._db.executescript(_SCHEMA)
@@ -157,9 +161,9 @@ class Store:
         number, offset = last
         self.spool.write(number, offset, b"".join([arrival[1] for arrival in arrivals]))
         rows, shared = [], (options, owner, *times)
-        for trace, sealed, rooted, matters in arrivals:
-            size = len(sealed)
-            rows.append((trace, f"{number} {offset} {size} ", size, +rooted, +matters, *shared))
+        for trace, sealed, rooted, matters, sender in arrivals:
+            piece = f"{number} {offset} {(size := len(sealed))} "
+            rows.append((trace, piece, size, +rooted, +matters, sender, *shared))
             offset += size
         db.executemany(_HOLD, rows)
         change = "UPDATE files SET size = ?, live = live + ? WHERE number = ?"
@@ -192,11 +196,11 @@ class Store:
         change = "UPDATE held SET size = 0, settled = ?1, deadline = ?1 WHERE rowid = ?2"
         self._db.execute(change, (until, held.row))
 
-    def extend(self, owner: int, until: float) -> None:
+    def extend(self, owner: int, until: float) -> int:
         change = (
             f"UPDATE held SET deadline = max(deadline, min(?, since + {MAX_AGE})) WHERE owner = ?"
         )
-        self._db.execute(change, (until, owner))
+        return self._db.execute(change, (until, owner)).rowcount
 
     def keep_only(self, held: Held, pieces: list[Piece]) -> None:
         change = "UPDATE held SET pieces = ?, size = ?, deadline = 0 WHERE rowid = ?"

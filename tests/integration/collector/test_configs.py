@@ -8,18 +8,12 @@ import pytest
 from tests.integration import services
 
 NOT_PIPELINES = {"builder.yaml", "compose.yaml"}
-PIPELINES = sorted(
-    {path.name for path in services.CONFIGS.glob("*.yaml")} - NOT_PIPELINES
-)
+PIPELINES = sorted({path.name for path in services.CONFIGS.glob("*.yaml")} - NOT_PIPELINES)
 
 
 def validate(config, **env):
     """Passes on only what services.sh needs, so that the config's own defaults apply."""
-    env |= {
-        key: os.environ[key]
-        for key in ("PATH", "HOME", "XDG_CACHE_HOME")
-        if key in os.environ
-    }
+    env |= {key: os.environ[key] for key in ("PATH", "HOME", "XDG_CACHE_HOME") if key in os.environ}
     command = [
         services.SCRIPT,
         "otelcol",
