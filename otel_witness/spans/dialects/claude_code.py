@@ -20,6 +20,8 @@ class ClaudeCode(Dialect):
 
     def fill(self, activity: Activity, span: Span) -> None:
         get = span.attributes.get
+        # In a sub-agent, the conversation's id is the agent's own.
+        activity.conversation_id = get("session.id") or activity.conversation_id
         if isinstance(activity, Call):
             details = {key: get(key) for key in _DETAILS if get(key) is not None}
             set_input(activity, span, get("tool_input") or details or None)
