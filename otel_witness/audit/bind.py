@@ -1,14 +1,15 @@
 """Decides whether two parties' journals agree on who handed what to whom."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any, Literal
 
 import msgspec
 
-from otel_witness.audit.ends import SENT, End, Source
+from otel_witness.audit.ends import RUN, SENT, Source
 from otel_witness.audit.evidence import find_evidence
 from otel_witness.audit.findings import EXIT_CODES, Report, Verdict, worst
-from otel_witness.audit.handoffs import Basis, Matching
+from otel_witness.audit.handoffs import SIDES, Basis, Matching, OneEnd
 from otel_witness.audit.inputs import PublicKey, log_keys
 from otel_witness.audit.verifier import verify
 from otel_witness.errors import UsageError
@@ -18,7 +19,6 @@ from otel_witness.tlog.note import VerifierKey
 Agreement = Literal["agree", "disagree", "undecided", "unrelated"]
 
 _EXIT_CODES: dict[Agreement, int] = {"agree": 0, "disagree": 1, "unrelated": 2, "undecided": 4}
-_SIDES = "AB"
 
 
 class Matched(msgspec.Struct):
@@ -30,18 +30,6 @@ class Matched(msgspec.Struct):
     receiver: str | None
     basis: Basis
     count: int
-
-
-class OneEnd(msgspec.Struct, gc=False):
-    """A record that the other side does not bear out."""
-
-    side: str
-    journal: str
-    seq: int
-    event: str
-    sender: str | None
-    receiver: str | None
-    trace_id: str | None
 
 
 class Binding(msgspec.Struct):
@@ -107,36 +95,28 @@ def _signers(report: Report) -> set[bytes]:
 
 
 def _describe(found: Binding, matching: Matching, sources: list[Source]) -> None:
-    names: dict[str | None, str | None] = {}  # so that a long list holds each name once
-
-    def named(end: End) -> OneEnd:
-        sender, receiver, event = (
-            names.setdefault(n, n) for n in (end.sender, end.receiver, end.event)
-        )
-        journal = sources[end.source].evidence.name
-        return OneEnd(_SIDES[end.side], journal, end.seq, event or "", sender, receiver, end.trace)
-
     for (side, sender, receiver, basis), count in sorted(matching.matched.items(), key=str):
-        found.matched.append(Matched(_SIDES[side], sender, receiver, basis, count))
-    differing = sorted(matching.differing, key=lambda pair: (pair[0].source, pair[0].seq))
-    found.differing = [(named(sent), named(received)) for sent, received in differing]
+        found.matched.append(Matched(SIDES[side], sender, receiver, basis, count))
+    place = attrgetter("side", "journal", "seq")
+    found.differing = sorted(matching.differing, key=lambda pair: place(pair[0]))
     for source in sources:
         matching.agents[source.side].add(source.evidence.name)
-    for end in sorted(matching.alone, key=lambda end: (end.source, end.seq)):
+    for end in sorted(matching.alone, key=place):
         other = end.receiver if end.event == SENT else end.sender
-        if not end.event.startswith("handoff"):
-            found.unexplained.append(named(end))
+        is_known = other is None or other in matching.agents[1 - SIDES.index(end.side)]
+        if end.event == RUN:
+            found.unexplained.append(end)
         # With no match at all, the other side may simply have left out its whole agent.
-        elif other is None or other in matching.agents[1 - end.side] or not found.matched:
-            found.one_sided.append(named(end))
+        elif is_known or not found.matched:
+            found.one_sided.append(end)
         else:
-            found.elsewhere.append(named(end))
+            found.elsewhere.append(end)
 
 
 def _agreement(found: Binding, sources: list[Source]) -> Agreement:
     """A side that holds only some of its records cannot be blamed for one that it lacks."""
     partial = {
-        _SIDES[side]
+        SIDES[side]
         for side, evidence, _ in sources
         if evidence.is_selection or evidence.segments.firsts[0] > 0
     }

@@ -38,6 +38,7 @@ class Evidence:
         self.name = folder.name
         self.segments = Segments(folder)
         self._vault = vault
+        self.has_vault = vault is not None
 
     def __str__(self) -> str:
         return str(self.folder)

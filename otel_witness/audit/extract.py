@@ -154,7 +154,11 @@ class Extract:
 
     def _segments(self) -> Iterator[Member]:
         segments, size = self.evidence.segments, self.taken.signed
-        last, end = segments.locate(size)
+        try:
+            last, end = segments.locate(size)
+        except EvidenceError as error:
+            hint = "Run `otel-witness verify`, or give the PATH of another journal"
+            raise EvidenceError(f"{self.evidence} is damaged: {error}. {hint}") from None
         self.taken.records = size - segments.firsts[0]
         for first in segments.firsts[: segments.firsts.index(last) + bool(end)]:
             with segments.file(first).open("rb") as stream:
@@ -205,7 +209,7 @@ class Extract:
         """The salt and payload of each record that was named and is handed over, in order."""
         if not self._disclose:
             return
-        if self._reader.payloads is None:
+        if self._reader.payloads is None and self.evidence.has_vault:
             raise UsageError(f"nothing of {self.evidence} can be disclosed: no key opens its vault")
         taken, records = self.taken, RecordFinder(self.evidence.parts())
         taken.disclosed = taken.without_content = 0

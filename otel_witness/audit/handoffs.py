@@ -4,8 +4,11 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from operator import attrgetter
+from sys import intern
 from tempfile import TemporaryFile
 from typing import Literal
+
+import msgspec
 
 from otel_witness.audit.ends import (
     CALL,
@@ -26,6 +29,19 @@ Basis = Literal["content", "token", "trace", "timing"]
 """What shows that two records are of one handoff, from the strongest to the weakest."""
 
 CLOCK_SKEW_US = 1_000_000
+SIDES = "AB"
+
+
+class OneEnd(msgspec.Struct, gc=False):
+    """A record that the other side does not bear out."""
+
+    side: str
+    journal: str
+    seq: int
+    event: str
+    sender: str | None
+    receiver: str | None
+    trace_id: str | None
 
 
 class Matching:
@@ -34,10 +50,11 @@ class Matching:
     def __init__(self, sources: Sequence[Source], workers: Executor | None) -> None:
         self.matched: Counter[tuple[int, str | None, str | None, Basis]] = Counter()
         """By the sender's side, the two names and the basis."""
-        self.differing: list[tuple[End, End]] = []
-        self.alone: list[End] = []
+        self.differing: list[tuple[OneEnd, OneEnd]] = []
+        self.alone: list[OneEnd] = []
         """Handoffs with no other end, and runs that nothing on the other side accounts for."""
         self.agents: tuple[set[str | None], set[str | None]] = (set(), set())
+        self._sources = sources
         with TemporaryFile() as file:
             handoffs, runs, calls = (Groups(file, field) for field in ("key", "trace", "trace"))
             for side, (by_key, by_trace, names) in scan(read_handoffs, sources, workers):
@@ -55,6 +72,15 @@ class Matching:
                 for group in batch:
                     self._by_timing(group)
 
+    def _named(self, end: End) -> OneEnd:
+        """There may be very many, so each holds little, and shares its names with the others."""
+        sender, receiver = (name and intern(name) for name in (end.sender, end.receiver))
+        journal, event = self._sources[end.source].evidence.name, intern(end.event)
+        return OneEnd(SIDES[end.side], journal, end.seq, event, sender, receiver, end.trace)
+
+    def _leave(self, end: End) -> None:
+        self.alone.append(self._named(end))
+
     def _count(self, sent: End, received: End, basis: Basis) -> None:
         if sent.side != received.side:
             self.matched[sent.side, sent.sender, received.receiver, basis] += 1
@@ -70,19 +96,19 @@ class Matching:
                 continue
             found = waiting.get((end.sender, end.receiver)) or waiting.get((end.sender, None))
             if not found:
-                self.alone.append(end)
+                self._leave(end)
             elif not ((sent := found.pop()).state and end.state):
                 self._count(sent, end, "token")
             elif sent.state == end.state:
                 self._count(sent, end, "content")
             else:
-                self.differing.append((sent, end))
+                self.differing.append((self._named(sent), self._named(end)))
         for found in waiting.values():
             for sent in found:
                 if sent.trace:
                     yield sent
                 else:
-                    self.alone.append(sent)
+                    self._leave(sent)
 
     def _by_trace(self, group: list[End]) -> Iterator[End]:
         """Pair by name within one trace. Yields the runs that the other side may have caused."""
@@ -102,7 +128,7 @@ class Matching:
             if found := starts[*there, RUN] or starts[*there, SUBAGENT]:
                 self._count(sent, found.popleft(), "trace")
             else:
-                self.alone.append(sent)
+                self._leave(sent)
         # The client's span of a remote agent is recorded as a subagent of the caller.
         names = {(end.source, end.seq): end.receiver for end in group}
         for end in (end for end in group if end.event == SUBAGENT):
@@ -124,4 +150,4 @@ class Matching:
             elif call := next(reversed(open_calls[1 - end.side].values()), None):
                 self._count(call, end, "timing")
             else:
-                self.alone.append(end)
+                self._leave(end)

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from otel_witness.audit.bind import Binding, OneEnd, bind
-from otel_witness.audit.handoffs import Basis
+from otel_witness.audit.bind import Binding, bind
+from otel_witness.audit.handoffs import SIDES, Basis, OneEnd
 from otel_witness.cli.common import home_option, json_option, plain, print_json, progress
 from otel_witness.cli.verify import MEANINGS, worker_pool
 
@@ -54,7 +54,7 @@ def command(a: str, b: str, as_json: bool, **options: Any) -> None:
 
 
 def _lines(found: Binding) -> Iterator[str]:
-    for side, report in zip("AB", found.sides, strict=True):
+    for side, report in zip(SIDES, found.sides, strict=True):
         for journal in report.journals:
             yield f"{side} {journal.journal}: {journal.verdict}, key {journal.key or 'unknown'}"
             yield from (f"  Problem: {problem.message}" for problem in journal.problems[:3])

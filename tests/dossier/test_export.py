@@ -23,7 +23,7 @@ from tests.dossier.helpers import (
     run,
     shown,
 )
-from tests.support import cli, record_runs, records, traced, wait_until
+from tests.support import ROOT, cli, record_runs, records, traced, wait_until
 
 RECORDS = "journals/shop/records/000000000000.jsonl"
 
@@ -174,7 +174,7 @@ while True:
     record_runs(5)
     time.sleep(0.005)
 """
-    writer = Popen([sys.executable, "-c", program])
+    writer = Popen([sys.executable, "-c", program], cwd=ROOT)
     try:
         wait_until((home / "journals/shop/checkpoint").exists)
         wait_until(lambda: otel_witness.export(out)[0].records > 10)
@@ -196,6 +196,8 @@ def test_several_journals(home, out):
     run("export", "-o", out, "--disclose", "shop:2")
     report = audit(out, home)[1]
     assert (report["verdict"], [j["disclosed"] for j in report["journals"]]) == ("valid", [0, 1])
+    run("report", out, "--disclose", "all", "-o", page := out.with_suffix(".html"))
+    assert [journal["disclosed"] for journal in audit(page, home)[1]["journals"]] == [0, 1]
     run("export", "-o", out, "--run", traces()[0])
     assert [journal["journal"] for journal in audit(out, home)[1]["journals"]] == ["shop"]
 
@@ -287,6 +289,13 @@ def test_a_wrong_request_writes_nothing(out, options, message):
     result = cli("export", "-o", out, *options)
     assert result.exit_code == 2 and message in result.stderr
     assert out.read_bytes() == b"earlier"
+
+
+def test_a_journal_that_has_lost_its_end_is_named(home, out):
+    record_runs()
+    (home / RECORDS).write_bytes((home / RECORDS).read_bytes()[:-500])
+    result = cli("export", "-o", out)
+    assert result.exit_code == 1 and "shop is damaged" in result.stderr
 
 
 def test_content_needs_the_key(home, out, tmp_path):

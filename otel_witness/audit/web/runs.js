@@ -8,7 +8,7 @@ const UPKEEP = new Set(["journal_open", "gap", "repair", "erasure", "rotation", 
 /** What each tile counts. */
 const MARKS = {
   calls: (record) => record.event === "pre_tool_use",
-  handoffs: (record) => record.event === "handoff_sent",
+  handoffs: (record) => record.event === "handoff_sent" || record.sentElsewhere,
   errors: (record) => record.outcome === "error",
   denied: (record) => record.outcome === "denied",
   open: (record) => record.unfinished,
@@ -25,6 +25,7 @@ function gatherRuns(journals) {
   const totals = noCounts();
   const marks = Object.entries(MARKS);
   markUnfinished(journals);
+  markSentElsewhere(journals);
   for (const journal of journals) {
     for (const record of journal.records) {
       record.journal = journal;
@@ -83,6 +84,14 @@ function markUnfinished(journals) {
       record.unfinished = !selection && MARKS.calls(record) && !closed.get(origin).has(record.seq);
     }
   }
+}
+
+/** A handoff counts once, whichever of its two ends are here. */
+function markSentElsewhere(journals) {
+  const ends = (wanted) => journals.flatMap((j) => j.records.filter(({ event }) => event === wanted));
+  const keyOf = (record) => record.binding ?? record.commitment;
+  const sent = new Set(ends("handoff_sent").map(keyOf));
+  for (const record of ends("handoff_received")) record.sentElsewhere = !sent.has(keyOf(record));
 }
 
 const contentOf = (record) => record.journal.content.get(record.seq);

@@ -130,7 +130,9 @@ function drawRecord(record) {
     ["call id", record.call_id],
     ["policy", record.policy],
     ["asked for, but not seen", record.unseen && String(record.unseen)],
-    ...membersOf(record).map(([name, value]) => [name, inFull(value)]),
+    ...membersOf(record).map(([name, value]) =>
+      name === "inputs" ? ["could have seen", `records ${gist(value)}`] : [name, inFull(value)],
+    ),
     ["content", contentOf(record) === undefined && "not disclosed"],
   ];
   const list = make("dl", "");

@@ -37,7 +37,7 @@ function showVerdict({ state, headline, explanation, checks = [] }) {
 const failure = (why) => ({
   state: "failed",
   headline: "Do not rely on this report",
-  explanation: `${why} Its records are not shown. Ask the owner for a new copy.`,
+  explanation: `${why} Nothing from this file is shown. Ask the owner for a new copy.`,
 });
 
 /** The verdict on journals that are intact, given the keys that the reader trusts. */
@@ -119,8 +119,7 @@ async function witnessChecks(journals, keys) {
   }
   if (checks.length) return checks;
   const cosigned = journals.some((one) => one.checkpoints.some((c) => c.signatures.length > 2));
-  const risk = "the owner could have rewritten them";
   return cosigned
-    ? [["info", `Unless you add the keys of the witnesses that signed too, ${risk}.`]]
-    : [["info", `No witness has signed the records, so ${risk}.`]];
+    ? [["info", "Add the witnesses' keys to check that the owner has not rewritten the records."]]
+    : [["info", "No witness has signed the records, so the owner could have rewritten them."]];
 }
