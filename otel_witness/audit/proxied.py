@@ -43,6 +43,11 @@ def count_repeats(readers: Sequence["Reader"]) -> int:
     return sum(row.record.event == "pre_tool_use" for row in rows)
 
 
+def copies(readers: Sequence["Reader"]) -> Iterator[tuple["Row", list["Row"]]]:
+    """A hook's decision, and the proxy's rows that hold the same content but name no user."""
+    return ((call.host[0], call.proxy) for call in _seen_twice(readers, 0))
+
+
 def once_each(
     rows: Iterable["Row"], readers: Sequence["Reader"], wanted: "Filter"
 ) -> Iterator["Row"]:
@@ -154,9 +159,9 @@ def _agree(host: "Row", proxy: "Row") -> bool:
     one, other = ((row.payload or {}).get("arguments", UNSET) for row in (host, proxy))
     if host.altered or proxy.altered:
         return False
-    if one is UNSET or other is UNSET:
+    if one is UNSET and other is UNSET:
         return len(host.record.call_id or "") >= UNIQUE_ID_LENGTH
-    return bool(one == other)
+    return bool(one == other)  # nor may a side whose content is gone hide one that has it
 
 
 def _is_over(call: _Call) -> bool:
