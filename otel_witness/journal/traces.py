@@ -13,7 +13,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 _NONCE_SIZE = 12
-_TRACE_ID = re.compile(rb'"trace_id":"([^"]*)"')
+TRACE_ID = re.compile(rb'"trace_id":"([^"]*)"')
 
 
 def list_file(vault: Path, first: int) -> Path:
@@ -21,7 +21,7 @@ def list_file(vault: Path, first: int) -> Path:
 
 
 def read_from(segment: Path) -> set[str | None]:
-    return {found.decode() for found in set(_TRACE_ID.findall(segment.read_bytes()))}
+    return {found.decode() for found in set(TRACE_ID.findall(segment.read_bytes()))}
 
 
 def store(vault: Path, first: int, cipher: AESGCM, trace_ids: Iterable[str | None]) -> None:

@@ -16,6 +16,7 @@ from typing import IO
 import msgspec
 
 from otel_witness.audit.evidence import Evidence
+from otel_witness.audit.proxied import copies
 from otel_witness.audit.query import Reader, microseconds
 from otel_witness.errors import EvidenceError, JournalUnusable, StorageError, UsageError
 from otel_witness.journal import files, vault
@@ -90,6 +91,8 @@ def forget(
         for journal in journals:
             if journal.place in chosen:
                 _select(journal, subject, result)
+        if subject.owner:
+            _add_unowned(journals)
         handoffs = set().union(*(journal.selection.handoffs for journal in journals))
         for journal in journals:
             for reader in (journal.local, *journal.archived) if handoffs else ():
@@ -150,6 +153,20 @@ def _select(journal: _Copies, subject: Subject, result: Forgotten) -> None:
         result.problems.append(f"{unsearched} damaged record(s) of {name} could not be searched")
 
 
+def _add_unowned(journals: list[_Copies]) -> None:
+    """Another process's records of the same run, such as an MCP server's, name nobody."""
+    traces = set().union(*(journal.selection.traces for journal in journals))
+    for journal in journals:
+        for reader in (journal.local, *journal.archived) if traces else ():
+            journal.selection.add_traces(reader, traces)
+    marks = {journal.local.origin: journal.selection.marks for journal in journals}
+    for decision, rows in copies([journal.local for journal in journals]):
+        if decision.record.seq in marks[decision.origin]:
+            for row in rows:
+                if row.salted is not None:
+                    marks[row.origin].add(row.record.seq, row.record.seq + 1)
+
+
 def _carry_out(
     home: Path, journals: list[_Copies], signers: list[Signer], result: Forgotten
 ) -> None:
@@ -180,16 +197,16 @@ def _carry_out(
             result.problems.append(f"an archive still holds content: {error}")
 
 
-def _record(copies: _Copies, signers: list[Signer]) -> None:
+def _record(chosen: _Copies, signers: list[Signer]) -> None:
     """A journal that can no longer be written has its erasures recorded in its successor."""
-    marks, origin = copies.selection.marks, None
+    marks, origin = chosen.selection.marks, None
     try:
-        journal = open_own(copies.place, signers)
+        journal = open_own(chosen.place, signers)
     except JournalUnusable:
         if not len(marks):
             return
-        name = copies.local.evidence.header().name or copies.place.name
-        journal, origin = open_journal(copies.place.home, name, signers[0]), copies.local.origin
+        name = chosen.local.evidence.header().name or chosen.place.name
+        journal, origin = open_journal(chosen.place.home, name, signers[0]), chosen.local.origin
     ranges = marks.ranges()
     while some := list(islice(ranges, _RANGES_PER_RECORD)):
         count = sum(end - begin for begin, end in some)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from otel_witness.audit.query import Filter, Reader, Row
 from otel_witness.errors import EvidenceError
 from otel_witness.journal.segments import split_lines
+from otel_witness.journal.traces import TRACE_ID
 from otel_witness.records.schema import Record, decode_record
 
 _ABOUT_THE_JOURNAL = frozenset({"journal_open", "gap", "repair", "erasure", "prune", "rotation"})
@@ -61,6 +62,7 @@ class Selection:
         self.marks = Marks()
         self.handoffs: set[str] = set()
         """Their commitments: the other side of a handoff holds the same content."""
+        self.traces: set[bytes] = set()
         self.unsearched = 0
 
     def search(self, reader: Reader, end: int | None = None) -> None:
@@ -69,6 +71,8 @@ class Selection:
         for row in self._direct(reader, end):
             self._mark(row)
             self._climb(reader, row.record, anchors)
+            if self._subject.owner and row.record.trace_id:
+                self.traces.add(row.record.trace_id.encode())
         for row in self._linked(reader, anchors):
             if self._owner_of(row) in (None, True):
                 self._mark(row)
@@ -78,6 +82,18 @@ class Selection:
         for row in rows_holding(reader, b'"event":"handoff_'):
             if row.record.commitment in commitments:
                 self._mark(row)
+
+    def add_traces(self, reader: Reader, traces: set[bytes]) -> None:
+        """Add the records of these traces that name nobody."""
+        for part in reader.evidence.parts():
+            for block in part:
+                if not traces.isdisjoint(TRACE_ID.findall(block)):
+                    lines = (
+                        n for n in split_lines(block) if traces.intersection(TRACE_ID.findall(n))
+                    )
+                    for row in _rows_of(reader, list(lines)):
+                        if row.record.seq not in self.marks and self._owner_of(row) is None:
+                            self._mark(row)
 
     def _direct(self, reader: Reader, end: int | None) -> Iterator[Row]:
         subject = self._subject

@@ -4,6 +4,7 @@ import threading
 from datetime import UTC, datetime
 
 import pytest
+from opentelemetry.trace import NonRecordingSpan, set_span_in_context
 
 from otel_witness import agent_run, forget, tool_call, verify
 from otel_witness.journal import vault
@@ -142,3 +143,13 @@ def test_wrong_usage_erases_nothing(options):
     record_runs()
     assert cli("forget", *options).exit_code == 2
     assert emptied() == []
+
+
+def test_another_services_records_of_the_same_trace():
+    front, back = traced("front").get_tracer("t"), traced("back").get_tracer("t")
+    with agent_span(front, "triage", {"user.id": "u"}) as run:
+        remote = set_span_in_context(NonRecordingSpan(run.get_span_context()))
+    for context in remote, None:
+        with tool_span(back, "look_up", {"n": 1}, context=context):
+            pass
+    assert forget(user="u").erased == {"back": 2, "front": 2}
