@@ -8,7 +8,7 @@ import re
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,7 +74,11 @@ class Store:
             self._db.executescript(_SCHEMA)
         fresh = name or f"witness-{os.urandom(6).hex()}", os.urandom(32), os.urandom(32)
         self._change("INSERT OR IGNORE INTO identity VALUES (1, ?, ?, ?)", *fresh)
+        # SQLite passes over a failed sync of its folder, and the home itself may be new.
+        files.sync_folder(self.path.parent)
         files.sync_folder(home)
+        with suppress(PermissionError):
+            files.sync_folder(home.parent)
         ((known, ed25519, ml_dsa),) = self._select("SELECT name, ed25519, ml_dsa_44 FROM identity")
         if name not in (None, known):
             self.close()
