@@ -1,0 +1,83 @@
+"""A session of hook inputs, one to a line. Whatever is accepted leaves a valid journal."""
+
+import shutil
+from contextlib import suppress
+
+from otel_witness import read_records, verify
+from otel_witness.errors import UsageError
+from otel_witness.gateways.hooks.desk import Desk
+from otel_witness.gateways.hooks.hosts import HOSTS, read_delivery
+from otel_witness.settings import read_settings
+from tests.fuzz.harness import JSON_WORDS, as_lines
+
+_RESTART = b"restart"
+_CALL = {"tool_name": "Bash", "tool_use_id": "t1", "tool_input": {"command": "ls"}}
+_DELEGATE = {"tool_name": "Agent", "tool_use_id": "t2", "tool_input": {"subagent_type": "scout"}}
+_SUBAGENT = {"agent_id": "a1", "agent_type": "scout"}
+_CLAUDE_CODE = [
+    ("UserPromptSubmit", {"prompt": "go"}),
+    ("PreToolUse", _DELEGATE),
+    ("SubagentStart", _SUBAGENT),
+    ("PreToolUse", _CALL | _SUBAGENT),
+    ("PostToolUseFailure", _CALL | _SUBAGENT | {"error": "no", "is_interrupt": False}),
+    ("SubagentStop", _SUBAGENT | {"last_assistant_message": "done"}),
+    ("PostToolUse", _DELEGATE | {"tool_response": {"agentId": "a1"}}),
+    ("PostToolBatch", {"tool_calls": [_CALL | {"tool_use_id": "t3", "tool_response": "no"}]}),
+    ("Stop", {}),
+]
+_CODEX = [
+    ("PreToolUse", _CALL | {"tool_name": "spawn_agent"}),
+    ("UserPromptSubmit", _SUBAGENT | {"prompt": "look"}),
+    ("PostToolUse", _CALL | {"tool_response": '{"agent_id":"a1"}'}),
+    ("Interrupt", {}),
+    ("SessionEnd", {"transcript_path": None}),
+]
+_CURSOR = [
+    ("beforeSubmitPrompt", {"prompt": "go", "user_email": "u@example.com"}),
+    ("preToolUse", _CALL),
+    ("subagentStart", {"subagent_id": "a1", "subagent_type": "scout", "tool_call_id": "t1"}),
+    ("subagentStop", {"subagent_type": "scout", "status": "completed", "summary": "done"}),
+    ("postToolUse", _CALL | {"tool_output": '{"exitCode":1}'}),
+    ("stop", {"status": "aborted"}),
+]
+
+
+def _session(events, **common):
+    return as_lines({"hook_event_name": name} | common | given for name, given in events)
+
+
+class Harness:
+    words = (*JSON_WORDS, *(name.encode() for host in HOSTS.values() for name in host.events))
+
+    def __init__(self, folder):
+        self.settings = read_settings(folder / "home", {})
+        claude = _session(_CLAUDE_CODE, session_id="s", prompt_id="p")
+        self.seeds = [
+            claude,
+            claude.replace(b"\n", b"\n%b\n" % _RESTART, 4),
+            _session(_CODEX, session_id="s", turn_id="p"),
+            _session(_CURSOR, conversation_id="s", generation_id="p", cursor_version="2"),
+        ]
+
+    def __call__(self, data):
+        home = self.settings.home
+        for folder in {*home.glob("*")} - {home / "keys"}:
+            shutil.rmtree(folder)
+        starts = sum(map(self.hear, data.split(b"\n%b\n" % _RESTART)[:5]))
+        if starts or (home / "journals").exists():
+            assert verify(home=home), "what was accepted is not all recorded"
+            events = [record["event"] for record in read_records(home=home)]
+            assert not starts or "pre_tool_use" in events
+
+    def hear(self, lines):
+        """As one process does. Returns how many calls it was told the start of."""
+        desk, starts = Desk(self.settings), 0
+        try:
+            for line in lines.split(b"\n"):
+                with suppress(UsageError):
+                    delivery = read_delivery(line)
+                    assert desk.answer(delivery) == delivery.host.silence
+                    starts += any(event.kind == "call_start" for event in delivery.events)
+        finally:
+            desk.recorder.close()
+        return starts
