@@ -6,7 +6,6 @@ import pytest
 
 import otel_witness
 from otel_witness.audit import proxied
-from otel_witness.journal import head
 from otel_witness.recording.events import Agent, Call
 from otel_witness.records.schema import attestation
 from otel_witness.settings import read_settings
@@ -105,8 +104,7 @@ def test_retries_and_late_results_belong_to_the_hosts_one_call(scene):
     scene.end(scene.proxy(), outcome="deferred")
     proxy = scene.proxy()
     scene.end(hook, proxy, outcome="cancelled")
-    late, proxy.journal = attestation("late_result", outcome="ok", parent=proxy.seq), None
-    scene.recorder.attest(proxy, late, {})
+    scene.recorder.attest(proxy, attestation("late_result", outcome="ok"), {})
     assert shown() == ["hook pre_tool_use", "proxy deferred", "hook cancelled", "proxy ok"]
     assert "proxy" not in cli("show", "--tree").stdout.partition("Run abab")[0]
     assert count(scene) == 1
@@ -155,11 +153,22 @@ def test_without_arguments_only_a_providers_id_is_enough():
     assert len(shown()) == 6 and count(scene) == 3
 
 
-def test_calls_that_straddle_segments(scene, monkeypatch):
-    monkeypatch.setattr(head, "SEGMENT_BYTES", 900)
-    scene.recorder.close()  # so that its journal is opened with that size
+def test_calls_that_straddle_segments(scene):
     for _ in range(8):
-        scene.both()
-    assert len(list((scene.run.journal.place.public / "records").iterdir())) > 3
+        hook, proxy = scene.hook(), scene.proxy()
+        with hook.journal.locked() as head:
+            head.roll()
+        scene.end(proxy, hook)
     for last in 1, 2, 5, 15:
         assert shown("--last", last) == (["hook pre_tool_use", "hook ok"] * 8)[-last:]
+
+
+def test_forgetting_a_user_erases_the_proxys_copy_too(scene):
+    scene.both(call_id=LONG_ID)
+    scene.end(scene.proxy(amount=77))
+    scene.recorder.flush()
+    assert cli("forget", "--user", "u-1").exit_code == 0
+    rows = map(json.loads, cli("show", "--json", "--unmerged").stdout.splitlines())
+    kept = [row["payload"] for row in rows if "tool" in row and "payload" in row]
+    assert kept == [{"arguments": {"amount": 77}}, {}]
+    assert shown() == ["hook pre_tool_use", "hook ok", "proxy pre_tool_use", "proxy ok"]

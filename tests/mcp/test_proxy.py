@@ -282,9 +282,12 @@ def test_calls_have_an_outcome_before_sigkill_even_if_the_server_ignores_sigterm
     link.server_says(b"wake\n")
     assert {link.proxy.stdout.readline() for _ in range(2)} == {b"15\n", b"wake\n"}
     link.down(answer(1, content=text()))
+    link.up(call(2))
+    link.proxy.terminate()
+    wait_until(lambda: calls()[1][1])
     link.proxy.kill()
     link.proxy.wait()
-    assert outcomes() == ["unknown"]
+    assert outcomes() == ["unknown", "unknown"]
     assert [late["outcome"] for late in records("late_result")] == ["ok"]
 
 

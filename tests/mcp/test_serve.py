@@ -125,3 +125,14 @@ def test_over_stdio_an_unreported_outcome_is_unknown(stop):
         server.terminate() if stop == "terminate" else server.stdin.close()
         assert server.wait() == (-signal.SIGTERM if stop == "terminate" else 0)
     assert outcomes() == ["unknown"]
+
+
+def test_awkward_content_does_not_spoil_an_answer(ask):
+    deep = []
+    for _ in range(250):
+        deep = [deep]
+    for value in deep, "\ud800", 10**50, b"\xff", float("nan"):
+        with otel_witness.tool_call("odd", {"value": value}):
+            pass
+    found = ask("query", True, tool="odd")["records"]
+    assert len(found) == 10 and all("payload" in r or "payload_text" in r for r in found)

@@ -183,11 +183,10 @@ class Ledger:
         _remember(self._finished_tasks, task_id, None)
 
     def _attest_late(self, call: Call, payload: Payload) -> None:
-        """A call has one outcome, so this names its decision only as `parent`."""
+        """A call has one outcome, so the recorder links this to its decision only as `parent`."""
         record = attestation("late_result", outcome=call.outcome)
-        record.parent = None if call.journal is None else call.seq
         payload |= {"error": call.error} if call.result is UNSET else {"result": call.result}
-        call.journal, call.call_id = None, clear_text(call.call_id)
+        call.call_id = clear_text(call.call_id)
         self._attest(call, record, payload)
 
     def _attest_tool(self, tool: str, record: Record, payload: Payload) -> None:

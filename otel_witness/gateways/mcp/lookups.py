@@ -5,6 +5,7 @@ filter would give it away, one guess at a time.
 """
 
 import json
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ MAX_ANSWER_BYTES = 256 << 10
 MAX_PAYLOAD_BYTES = 16 << 10
 MAX_JOURNALS = 50
 
-_MAX_PROBLEMS, _MAX_TEXT = 5, 500
+_MAX_PROBLEMS, _MAX_TEXT, _MAX_DEPTH = 5, 500, 32
 _OF_NO_USE = ("prev", "commitment")
 
 
@@ -119,13 +120,18 @@ class Lookups:
 
 def _payload(stored: bytes) -> dict[str, Any]:
     """As text where it is too long, or holds what not every JSON library can write."""
-    if len(stored) <= MAX_PAYLOAD_BYTES:
-        try:
-            return {"payload": msgspec.json.decode(stored)}
-        except ValueError:
-            return {"payload_text": stored.decode()}
-    start = stored[:MAX_PAYLOAD_BYTES].decode(errors="ignore")
-    return {"payload_text": start, "payload_cut": True}
+    if len(stored) > MAX_PAYLOAD_BYTES:
+        start = stored[:MAX_PAYLOAD_BYTES].decode(errors="ignore")
+        return {"payload_text": start, "payload_cut": True}
+    with suppress(ValueError):
+        if _is_within(payload := msgspec.json.decode(stored), _MAX_DEPTH):
+            return {"payload": payload}
+    return {"payload_text": stored.decode()}
+
+
+def _is_within(value: Any, depth: int) -> bool:
+    items = value.values() if type(value) is dict else value if type(value) is list else ()
+    return all(depth > 0 and _is_within(item, depth - 1) for item in items)
 
 
 def _summary(report: JournalReport) -> dict[str, Any]:

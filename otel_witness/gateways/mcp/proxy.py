@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from hashlib import sha256
+from queue import SimpleQueue
 
 from otel_witness.gateways.mcp.ledger import Ledger
 from otel_witness.gateways.mcp.pipes import Sink, open_source, rest_of_line
@@ -77,6 +78,7 @@ class Proxy:
         self._ledger = Ledger(self._recorder, service, server, known_tools)
         self._child: subprocess.Popen[bytes] | None = None
         self._early_signals: list[int] = []
+        self._stops: SimpleQueue[int] = SimpleQueue()  # which a signal handler can safely use
         self._stopping = threading.Event()
 
     def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
@@ -94,8 +96,8 @@ class Proxy:
             self._early_signals.append(number)
         else:
             self._child.send_signal(number)
-        if number in _STOPPING and not self._stopping.is_set():
-            self._stopping.set()
+        if number in _STOPPING:
+            self._stops.put(number)
 
     def run(self) -> int:
         """Relay until the server exits. Returns its status, which is negative for a signal."""
@@ -126,6 +128,8 @@ class Proxy:
         return status
 
     def _watch(self, session: Session, down: _Pump) -> None:
-        self._stopping.wait()
-        down.join(GRACE_SECONDS)
-        session.settle("the host stopped the server before it answered")
+        """A server may live on after a signal, so there may be several."""
+        while self._stops.get():
+            self._stopping.set()
+            down.join(GRACE_SECONDS)
+            session.settle("the host stopped the server before it answered")
