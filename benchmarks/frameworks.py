@@ -10,6 +10,7 @@ import inspect
 import json
 import multiprocessing
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -19,7 +20,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.harness import QUICK, compare_processes, scratch, script, table
+from benchmarks.harness import QUICK, scratch, script, table
 from tests.frameworks.facts import driver_names, facts_of
 
 ROUNDS = 1 if QUICK else 9
@@ -134,12 +135,18 @@ def row(name: str, launch_ms: float) -> list[object]:
 
 
 def launch_cost() -> float:
-    """Milliseconds that `otel-witness run` adds before a program's first line."""
+    """Milliseconds of CPU that `otel-witness run` adds before a program's first line."""
+
+    def cpu(command: list[Any]) -> float:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run(command, check=True)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
     empty = [sys.executable, "-c", "pass"]
     with scratch() as home:
         recorded = [script("otel-witness"), "run", "--home", home, "--", *empty]
-        runs = compare_processes({"plain": empty, "run": recorded}, rounds=9)
-    return (runs["run"].seconds - runs["plain"].seconds) * 1e3
+        return median(cpu(recorded) - cpu(empty) for _ in range(ROUNDS)) * 1e3
 
 
 def main() -> None:
@@ -157,7 +164,7 @@ def main() -> None:
     print(
         "CPU per tool call, through as little of each framework as passes the hook, with content "
         "stored on both sides and our syncing and signing included. Start-up is the "
-        f"{launch_ms:.0f} ms that `otel-witness run` adds to an empty program, plus the CPU that "
+        f"{launch_ms:.0f} ms of CPU that `otel-witness run` adds to an empty program, plus what "
         "hooking the framework and opening a new journal add to the first call."
     )
 

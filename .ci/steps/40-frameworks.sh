@@ -22,7 +22,7 @@ crewai="$BIN"
 environment frameworks -e ".[test,guard,$extras]" witness-log "${others[@]}"
 
 # The conformance suite picks the drivers that belong to the environment that it runs in.
-crewai_tests=(tests/frameworks/test_*crewai*.py)
+crewai_tests=(tests/frameworks/test_*crewai*.py tests/frameworks/test_mcp.py) # it holds mcp at 1.x
 "$BIN/python" -m pytest -q -p no:cacheprovider "$conformance" &
 suite=$!
 status=0
