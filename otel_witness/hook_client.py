@@ -20,14 +20,22 @@ DONE, FAILED = b"+", b"-"
 DEADLINE = 570
 """Seconds. A host gives up on a hook after 600, and then lets the call run."""
 
-USAGE = """\
-usage: otel-witness-hook [--home DIR] [--rules FILE] [--approver URL] [--trust FILE] [--strict]
-                         [--idle SECONDS]
+OPTIONS = (
+    *("home", "rules", "approver", "trust", "key", "sync"),
+    *("record-content", "record-output", "per-agent", "buffer-records"),
+)
+"""Each stands for a variable, since Claude Code keeps all OTEL_* variables from its hooks."""
+
+_USAGE = f"""\
+usage: otel-witness-hook [--strict] [--idle SECONDS] [--service NAME] [--OPTION VALUE]...
 
 Records one event of Claude Code, Codex or Cursor, from standard input.
-`otel-witness hook install HOST` sets it up."""
+`otel-witness hook install HOST` sets it up. OPTION is one of
+{", ".join(OPTIONS)}."""
 
 _PREFIX = "OTEL_WITNESS_"
+_VARIABLES = {f"--{name}": _PREFIX + name.upper().replace("-", "_") for name in OPTIONS}
+_VARIABLES["--service"] = "OTEL_SERVICE_NAME"
 _PATHS = ("HOME", "RULES", "TRUST")
 _ALSO_READ = ("OTEL_SERVICE_NAME", "OTEL_RESOURCE_ATTRIBUTES", "HOME", "XDG_DATA_HOME")
 _IDLE = 600.0
@@ -42,7 +50,7 @@ class _Failure(Exception):
 def main() -> int:
     arguments, event = sys.argv[1:], b""
     if "--help" in arguments or "-h" in arguments or os.isatty(0):
-        print(USAGE)
+        print(_USAGE)
         return 0
     try:
         _signal.signal(_signal.SIGALRM, _out_of_time)
@@ -81,12 +89,12 @@ def _read_options(arguments: list[str]) -> float:
         option, _, value = word.partition("=")
         if word == "--strict":
             os.environ[_PREFIX + "STRICT"] = "true"
-        elif option not in ("--home", "--rules", "--approver", "--trust", "--idle"):
+        elif option not in _VARIABLES and option != "--idle":
             raise _Failure(f"{word!r} is not an option of otel-witness-hook")
         elif not (value := value or next(words, "")).strip():
             raise _Failure(f"{option} needs a value")
         elif option != "--idle":
-            os.environ[_PREFIX + option[2:].upper()] = value
+            os.environ[_VARIABLES[option]] = value
         elif value.replace(".", "", 1).isdecimal():
             idle = float(value)
         else:

@@ -1,7 +1,6 @@
 """`otel-witness hook`"""
 
 import json
-import os
 from pathlib import Path
 
 import click
@@ -9,7 +8,7 @@ import click
 from otel_witness.cli.common import home_option, plain
 from otel_witness.gateways.hooks import install as installing
 from otel_witness.gateways.hooks.hosts import CLAUDE_CODE, HOSTS
-from otel_witness.settings import PREFIX, read_settings
+from otel_witness.settings import read_settings
 from otel_witness.wiring import check_files
 
 _STILL_TO_DO = {
@@ -18,7 +17,6 @@ _STILL_TO_DO = {
     "Until then Codex skips them without a word, and nothing is recorded.",
     "cursor": "Restart Cursor. Its Hooks settings list what it has loaded.",
 }
-_CARRIED = ("home", "rules", "trust", "approver")
 
 
 @click.group("hook")
@@ -38,20 +36,17 @@ def command() -> None:
 @click.option("--url", metavar="URL", help="Send Claude Code's events to `otel-witness serve`.")
 @home_option
 def install(name: str, write: bool, file: Path | None, url: str | None, **options: object) -> None:
-    """Print the settings that make HOST call the hook: claude-code, codex or cursor."""
+    """Print the settings that make HOST call the hook: claude-code, codex or cursor.
+
+    The OTEL_WITNESS_* variables that are set now become options of the hook's command.
+    """
     host, settings = HOSTS[name], read_settings(None, options)
     if url is None:
         check_files(settings)
-        # A host that is started from a desktop has none of this shell's variables.
-        words = ["--strict"] if settings.strict else []
-        for option in _CARRIED:
-            if options.get(option) or os.environ.get(PREFIX + option.upper(), "").strip():
-                words += [f"--{option}", str(getattr(settings, option))]
-        guards = settings.strict or settings.rules is not None
-        handlers = installing.command_hooks(host, words, guards=guards)
+        handlers = installing.command_hooks(host, settings)
     elif host is not CLAUDE_CODE:
         raise click.UsageError("Only Claude Code has HTTP hooks.")
-    elif any(map(options.get, _CARRIED)):
+    elif any(map(options.get, ("rules", "approver", "trust"))):
         raise click.UsageError("With --url, the rules, approver and trust are those of `serve`.")
     else:
         handlers = installing.http_hooks(url, guards=settings.strict)
@@ -63,4 +58,6 @@ def install(name: str, write: bool, file: Path | None, url: str | None, **option
         done = f"Added the hooks to {path}."
     else:
         done = f"{path} already has these hooks."
+    if url is not None:
+        done += f" If `serve` has a token, give it to Claude Code in {installing.TOKEN}."
     click.echo(f"{plain(done)}\n{_STILL_TO_DO[name]}", err=not write)

@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+import threading
+from contextlib import contextmanager, suppress
+from http.server import ThreadingHTTPServer
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -60,6 +62,18 @@ def stop_helpers(runtime, how=signal.SIGTERM):
         with suppress(ProcessLookupError):
             os.kill(pid, how)
     wait_until(lambda: not helpers(runtime))
+
+
+@contextmanager
+def listening(handler):
+    """An HTTP server on loopback, with its address in `url`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 def rules_file(folder, text=RULES, name="rules.toml"):
@@ -134,5 +148,4 @@ def story():
 
 
 def assert_valid():
-    wait_until(lambda: otel_witness.verify().verdict != "incomplete", 20)
     assert otel_witness.verify().verdict == "valid"

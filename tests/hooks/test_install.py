@@ -133,3 +133,21 @@ def test_the_command_survives_a_shell_and_fails_closed(tmp_path, monkeypatch):
 def test_wrong_options_write_nothing(arguments, user):
     assert cli("hook", "install", *arguments, "--write").exit_code == 2
     assert not user.exists()
+
+
+def test_the_variables_of_this_shell_go_into_the_command(tmp_path, home, monkeypatch):
+    (key := tmp_path / "key").write_text("07" * 32)
+    monkeypatch.setenv("OTEL_WITNESS_KEY", str(key))
+    monkeypatch.setenv("OTEL_WITNESS_RECORD_CONTENT", "No")
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "laptop")
+    settings = json.loads(cli("hook", "install", "claude-code").stdout)
+    command = settings["hooks"]["PreToolUse"][0]["hooks"][0]["command"]
+    given = json.dumps(pre("a")).encode()
+    subprocess.run(f"{command} --idle 0", shell=True, input=given, env={}, check=True)
+    (record,) = records("pre_tool_use")
+    assert (record["journal"], record["payload"]) == ("laptop", {"inputs": [1]})
+    assert not (home / "keys").exists()
+
+    monkeypatch.setenv("OTEL_WITNESS_KEY", "07" * 32)
+    refused = cli("hook", "install", "claude-code")
+    assert refused.exit_code == 2 and "0707" not in refused.output

@@ -3,12 +3,14 @@
 import json
 import os
 import random
+import shutil
 import signal
 import stat
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
@@ -20,6 +22,7 @@ from tests.hooks.support import (
     event,
     helpers,
     hook,
+    listening,
     needs_guard,
     outcomes,
     post,
@@ -34,6 +37,11 @@ from tests.support import python, records, wait_until
 
 def quiet(done):
     return (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def wait_until_signed(home):
+    checkpoint = home / "journals" / "claude-code" / "checkpoint"
+    wait_until(lambda: int(checkpoint.read_text().split("\n")[1]) > len(records()))
 
 
 def test_the_decision_is_written_when_it_returns(runtime):
@@ -102,10 +110,10 @@ def test_the_helper_exits_when_idle_and_leaves_nothing(runtime):
     assert_valid()
 
 
-def test_a_stopped_helper_is_passed_over_and_adds_nothing_when_it_wakes(runtime):
+def test_a_stopped_helper_is_passed_over_and_adds_nothing_when_it_wakes(runtime, home):
     impatient = "import sys, otel_witness.hook_client as c; c._PATIENCE = 0.2; sys.exit(c.main())"
     hook(prompt())
-    assert_valid()  # so it holds no lock
+    wait_until_signed(home)  # so it holds no lock
     (helper,) = helpers(runtime)
     os.kill(helper, signal.SIGSTOP)
     try:
@@ -184,3 +192,36 @@ def test_its_own_errors_block_only_a_call_and_only_when_strict(strict, tmp_path)
         done = hook(given, *strict, *options)
         assert (done.returncode, done.stdout) == (2 if strict and blocks else 1, b"")
         assert cause in done.stderr and b"Traceback" not in done.stderr
+
+
+def test_a_home_that_is_removed_starts_afresh(home):
+    hook(pre("a"))
+    wait_until_signed(home)
+    shutil.rmtree(home)
+    assert quiet(hook(pre("b")))
+    assert outcomes() == [("b", None)]
+    assert_valid()
+
+
+@needs_guard
+def test_other_sessions_go_on_while_an_approver_thinks(tmp_path):
+    asked, may_answer = threading.Event(), threading.Event()
+
+    class Approver(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            asked.set()
+            may_answer.wait(60)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"approved": true}')
+
+    asking = """[[rule]]\nname = "check"\nwhen = 'tool == "pay"'\naction = "ask"\n"""
+    with listening(Approver) as server, ThreadPoolExecutor() as pool:
+        options = "--rules", rules_file(tmp_path, asking), "--approver", server.url
+        waiting = pool.submit(hook, pre("a", "pay"), *options)
+        assert asked.wait(60)
+        assert quiet(hook(pre("b", session_id="s-2"), *options)) and not waiting.done()
+        may_answer.set()
+        assert quiet(waiting.result())
+    assert [r["verdict"] for r in records("approval")] == ["approved"]

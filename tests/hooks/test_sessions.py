@@ -1,5 +1,6 @@
 """Events to records. Each story is told to one desk, and to a new desk for every event."""
 
+import json
 import os
 import random
 from functools import partial
@@ -23,7 +24,7 @@ from tests.hooks.support import (
     story,
     tell,
 )
-from tests.support import calls, cli, records
+from tests.support import ROOT, calls, cli, python, records
 
 ONE = {"subagent_type": "scout", "prompt": "one"}
 TWO = {"subagent_type": "scout", "prompt": "two"}
@@ -96,6 +97,50 @@ def test_repeats_restarts_and_rival_helpers_change_nothing(seed, rules, tmp_path
         desk.recorder.close()
     assert story() == expected
     assert_valid()
+
+
+KILLED_AT_EACH_WRITE = """
+import json, os, sys
+from otel_witness.journal.writer import Journal
+from tests.hooks.support import open_desk, tell
+
+def append_and_die(*arguments, append=Journal.append):
+    append(*arguments)
+    os._exit(9)
+
+open_desk()  # so that each child has nothing left to import
+Journal.append = append_and_die
+for given in json.loads(sys.argv[1]):
+    for _ in range(8):
+        if not (child := os.fork()):
+            tell(open_desk(), given)
+            os._exit(0)
+        if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != 9:
+            assert status == 0
+            break
+"""
+
+
+@pytest.mark.parametrize("rules", [False, pytest.param(True, marks=needs_guard)])
+def test_a_kill_after_any_record_changes_nothing(rules, tmp_path, monkeypatch):
+    if rules:
+        monkeypatch.setenv("OTEL_WITNESS_RULES", str(rules_file(tmp_path)))
+    events = whole_turn()
+    events.insert(-2, batch(post("n", "Nope", result="<tool_use_error>")))
+    support.deliver(events)
+    expected = story()
+    monkeypatch.setenv("OTEL_WITNESS_HOME", str(tmp_path / "again"))
+    python(KILLED_AT_EACH_WRITE, json.dumps(events), PYTHONPATH=ROOT)
+    assert story() == expected
+    assert_valid()
+
+
+def test_content_can_be_erased_in_the_middle_of_a_call(deliver):
+    deliver([prompt(), pre("a"), pre("b", "Agent", ONE)])
+    assert otel_witness.forget(conversation="s-1").erased == {"claude-code": 3}
+    deliver([pre("a"), post("a"), post("b", "Agent", ONE, {"agentId": "x"}), stop()])
+    assert outcomes() == [("a", "ok"), ("b", "ok")]
+    assert {r["payload"]["conversation_id"] for r in records() if "outcome" in r} == {"s-1"}
 
 
 def test_pairing_needs_no_content(deliver, home):

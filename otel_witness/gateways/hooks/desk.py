@@ -26,6 +26,11 @@ _PATIENCE = 25.0
 """Seconds to wait for a session that is busy, unless it may be waiting for an approver."""
 
 
+def named_service() -> str | None:
+    """The journal that the environment names. Without one, each host has its own."""
+    return None if (name := default_service()) == "unknown_service" else name
+
+
 class _Session:
     def __init__(self, desk: "Desk", service: str, session_tag: str) -> None:
         self._desk, self._state = desk, State(session_tag)
@@ -70,7 +75,7 @@ class Desk:
         if str(settings.approver).lower() == "terminal":  # any terminal is the host's
             settings = settings._replace(approver=None)
         self.settings, self.recorder, self._fault = settings, build_recorder(settings), fault
-        self._named = None if (name := default_service()) == "unknown_service" else name
+        self._named = named_service()
         self._sessions: OrderedDict[tuple[str, str], _Session] = OrderedDict()
         self._mutex = threading.Lock()
 

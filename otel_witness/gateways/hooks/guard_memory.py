@@ -37,10 +37,13 @@ def remember(recorder: Recorder, call: Call, row: Row) -> None:
         call.result, call.error = payload.get("result", UNSET), payload.get("error")
         referee.finish(call, assessment, ran=ran)
         call.judgement = call.error = None
-    elif record.policy == referee.rules.digest and record.enforced:
-        state.asked, state.written = True, state.all_findings()
+    elif record.policy == referee.rules.digest:
+        state.asked, state.written = bool(record.enforced), state.all_findings()
+        if not state.asked:
+            return
         if record.verdict in ("block", "denied"):
-            state.refusal = state.refusal or "the rules have already refused it"
+            reasons = "; ".join(str(one) for one in state.written if one.verdict == "block")
+            state.refusal = reasons or "it has already been refused"
             referee.withdraw(assessment)
         else:
             _let_through(referee, assessment)

@@ -29,7 +29,8 @@ class _Clerk:
 
     def __init__(self) -> None:
         named = (os.environ.get(PREFIX + name, "") for name in ("RULES", "TRUST", "KEY"))
-        self._files = [*filter(os.path.isabs, named), str(key_file(find_home()))]
+        home = find_home()
+        self._files = [*filter(os.path.isabs, named), str(key_file(home)), str(home / "journals")]
         self._mutex = threading.Lock()
         self._versions: list[object] = []
         self.desk: Desk | None = None
@@ -46,7 +47,8 @@ class _Clerk:
     def _current_desk(self) -> Desk:
         with self._mutex:
             versions = list(map(_version, self._files))
-            if self.desk is None or (versions != self._versions and not self.desk.behind):
+            stale = versions != self._versions or versions[-1] is None  # or the home has gone
+            if self.desk is None or (stale and not self.desk.behind):
                 self.close()
                 self.desk, self._versions = _open_desk(), versions
             return self.desk

@@ -8,19 +8,24 @@ import shlex
 import stat
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from otel_witness.errors import UsageError
+from otel_witness.gateways.hooks.desk import named_service
 from otel_witness.gateways.hooks.hosts import CLAUDE_CODE, CODEX, CURSOR, Host
+from otel_witness.hook_client import OPTIONS
 from otel_witness.journal import files
+from otel_witness.settings import PREFIX, Settings
 
 PROGRAM = "otel-witness-hook"
 HTTP_PATH = "/v1/hooks"
 MAX_FILE_BYTES = 16 << 20
 
-_TOKEN = "OTEL_WITNESS_TOKEN"
+TOKEN = "WITNESS_TOKEN"
+"""Claude Code puts no OTEL_* variable into a header."""
+
 _TIMEOUT = 600
 
 Json = dict[str, Any]
@@ -49,15 +54,35 @@ def find_program() -> Path:
     raise UsageError(f"{PROGRAM} is not installed in {folders[0]}")
 
 
-def command_hooks(host: Host, options: Sequence[str], *, guards: bool) -> dict[str, Json]:
+def _options_for(settings: Settings) -> Iterator[str]:
+    """All that differs from the defaults. A host seldom has this shell's variables."""
+    if settings.strict:
+        yield "--strict"
+    for option in OPTIONS:
+        value = getattr(settings, name := option.replace("-", "_"))
+        given = os.environ.get(PREFIX + name.upper(), "").strip()
+        if name == "key" and given:
+            if not os.path.isfile(value := os.path.abspath(os.path.expanduser(given))):
+                raise UsageError(
+                    f"{PREFIX}KEY holds a secret, which must not stand in a command. "
+                    "Put it in a file, and set the variable to the file's path."
+                )
+        elif not given if name == "home" else value == Settings._field_defaults[name]:
+            continue
+        yield from (f"--{option}", str(value).lower() if isinstance(value, bool) else str(value))
+    if (service := named_service()) is not None:
+        yield from ("--service", service)
+
+
+def command_hooks(host: Host, settings: Settings) -> dict[str, Json]:
     """A handler for each event."""
-    command = shlex.join([str(find_program()), *options])
+    command = shlex.join([str(find_program()), *_options_for(settings)])
     handlers: dict[str, Json] = {}
     for event in host.events:
         handler = handlers[event] = {"type": "command", "command": command}
         if event.lower() == "pretooluse":
             handler["timeout"] = _TIMEOUT
-            if guards:  # a hook that crashes, or has been uninstalled, would let the call run
+            if settings.strict or settings.rules:  # else a hook that crashes lets the call run
                 handler["command"] += " || { echo 'otel-witness-hook failed' >&2; exit 2; }"
     return handlers
 
@@ -68,8 +93,8 @@ def http_hooks(url: str, *, guards: bool) -> dict[str, Json]:
     handler = {
         "type": "http",
         "url": url.rstrip("/").removesuffix(HTTP_PATH) + HTTP_PATH,
-        "headers": {"Authorization": f"Bearer ${_TOKEN}"},
-        "allowedEnvVars": [_TOKEN],
+        "headers": {"Authorization": f"Bearer ${TOKEN}"},
+        "allowedEnvVars": [TOKEN],
     }
     handlers: dict[str, Json] = dict.fromkeys(CLAUDE_CODE.events, handler)
     if guards:
@@ -98,7 +123,7 @@ def _is_ours(handler: Any) -> bool:
     if not isinstance(handler, dict):
         return False
     if handler.get("type") == "http":
-        return str(handler.get("url")).endswith(HTTP_PATH) and _TOKEN in str(handler.get("headers"))
+        return str(handler.get("url")).endswith(HTTP_PATH) and TOKEN in str(handler.get("headers"))
     try:
         return Path(shlex.split(str(handler.get("command")))[0]).name == PROGRAM
     except (ValueError, IndexError):

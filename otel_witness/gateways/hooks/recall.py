@@ -97,7 +97,7 @@ class Recall:
     def _start_call(self, row: Row) -> Attempt:
         record, arguments = row.record, _content(row, "arguments")
         call = Call(name=record.tool, agent=record.agent, call_id=record.call_id, input=arguments)
-        call.input_recorded = bool(record.arguments_bound)
+        call.input_recorded, call.late = bool(record.arguments_bound), record.capture == "after"
         call.counterparty = delegate_of(record.tool, arguments)
         self._resume(call, row)
         self._state.add_attempt(attempt := Attempt(call, digest(arguments)))

@@ -154,7 +154,7 @@ class Hearing:
         agent.service, agent.span_id = self._service, span_id or new_id()
         if parent is None:
             agent.trace_id = trace_id or new_id() + self._state.tag
-        agent.conversation_id, agent.user_id = self._delivery.session_id, self._delivery.user_id
+        self._label(agent)
         self._recorder.start_agent(agent)
         self._state.add_member(member := Member(agent, digest(prompt)))
         return member
@@ -168,6 +168,7 @@ class Hearing:
                 self._close(attempt, "unknown")
         agent.outcome, agent.result, agent.error = outcome, result, _error(error)
         member.result = digest(result)
+        self._label(agent)
         self._recorder.end_agent(agent)
         del self._state.open_members[agent.span_id]
 
@@ -208,19 +209,18 @@ class Hearing:
         call = Call(name=event.tool, call_id=event.call_id, input=event.input, parent=parent)
         call.service, call.span_id = self._service, new_id()
         call.counterparty, call.late, call.stoppable = event.counterparty, late, not late
+        self._label(call)
         self._recorder.start_call(call)
         self._state.add_attempt(attempt := Attempt(call, digest(event.input)))
         return attempt
 
     def _end_call(self, event: HookEvent) -> None:
-        outcome, attempt = event.outcome, self._attempt_for(event)
-        if attempt is None:
-            attempt = self._begin(event, late=True)
-            if event.kind == "call_over":  # no hook saw it start, so none denied it
-                outcome = "error" if "<tool_use_error>" in str(event.error) else "unknown"
-        call = attempt.call
+        attempt = self._attempt_for(event) or self._begin(event, late=True)
+        call, outcome = attempt.call, event.outcome
         if call.ended:
             return
+        if call.late and event.kind == "call_over":  # no hook saw it start, so none denied it
+            outcome = "error" if "<tool_use_error>" in str(event.error) else "unknown"
         if event.input is not UNSET and not may_be_same(attempt.arguments, event.input):
             call.input, call.input_recorded = event.input, False  # another hook rewrote them
         call.result, call.error = event.result, _error(event.error)
@@ -245,12 +245,18 @@ class Hearing:
 
     def _close(self, attempt: Attempt, outcome: Outcome) -> None:
         attempt.call.outcome = outcome
+        self._label(attempt.call)
         self._recorder.end_call(attempt.call)
         del self._state.open_attempts[attempt.call.span_id]
 
+    def _label(self, activity: Activity) -> None:
+        """Each record says whose it is, for `forget`, even if earlier ones have been erased."""
+        activity.conversation_id = self._delivery.session_id
+        activity.user_id = self._delivery.user_id or activity.user_id
+
     def _hand_over(self, attempt: Attempt) -> None:
         if attempt.handoff is None:
-            call = attempt.call
+            self._label(call := attempt.call)
             attempt.handoff = self._recorder.send_handoff(call, call.counterparty, call.input)
 
     def _receive(self, agent_tag: str) -> None:

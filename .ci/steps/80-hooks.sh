@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# The hooks under real Claude Code and real Codex, each with a scripted model. Needs npm.
+. "$(dirname "$0")/../lib.sh"
+
+CODEX_VERSION=0.177.4
+folder="$CACHE/codex-$CODEX_VERSION"
+export CODEX="$folder/node_modules/.bin/codex"
+[ -x "$CODEX" ] || npm install --prefix "$folder" --silent --no-package-lock --no-audit --no-fund \
+  --no-update-notifier --ignore-scripts "@openai/codex@$CODEX_VERSION"
+
+environment hooks -e ".[test,guard,server,claude-agent-sdk]" witness-log
+"$BIN/python" -m pytest -q tests/integration/hooks "$@"
+"$BIN/python" -m benchmarks.hook --quick

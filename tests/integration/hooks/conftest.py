@@ -1,0 +1,1 @@
+from tests.hooks.support import runtime  # noqa: F401
