@@ -41,27 +41,22 @@ def encode_payload(payload: Payload) -> bytes:
     except TypeError:
         data = _encode_with_types(payload)
     else:
-        # orjson writes NaN as null. Searching a long result for that word costs more than
-        # encoding it, so long payloads are searched member by member, leaving out the strings.
-        if (b"null" in data if len(data) < 512 else _holds_null(payload)) and _holds_nan(payload):
+        # orjson writes NaN as null. Searching long text for that word costs more than encoding it.
+        if (len(data) >= 512 or b"null" in data) and _holds_nan(payload, data):
             data = _encode_with_types(payload)
     if len(data) > MAX_PAYLOAD_BYTES:
         raise ValueError(f"the content is larger than {MAX_PAYLOAD_BYTES >> 20} MiB")
     return data
 
 
-def _holds_null(payload: Payload) -> bool:
-    return b"null" in dumps([value for value in payload.values() if type(value) is not str])
-
-
-def _holds_nan(payload: Payload) -> bool:
-    # MessagePack keeps floats as they are, and NaN and the infinities share their first bits.
-    # A false alarm only costs time.
+def _holds_nan(payload: Payload, data: bytes) -> bool:
+    # MessagePack copies text and keeps floats as they are, behind one byte that is quick to find.
+    # NaN and the infinities share their first bits. A false alarm only costs time.
     try:
         packed = msgspec.msgpack.encode(payload)
     except TypeError:
-        return True
-    return b"\xcb\x7f" in packed or b"\xcb\xff" in packed
+        return b"null" in data
+    return b"\xcb" in packed and (b"\xcb\x7f" in packed or b"\xcb\xff" in packed)
 
 
 def _encode_with_types(payload: Payload) -> bytes:
