@@ -17,7 +17,7 @@ from otel_witness.recording.recorder import Recorder
 if TYPE_CHECKING:
     from otel_witness.gateways.mcp.approvals import Approvals
 
-_WITHDRAWAL_SECONDS = 1.0
+_WITHDRAWAL_SECONDS = 5.0
 _TOO_LONG = f"it is longer than {wire.MAX_MESSAGE_BYTES >> 20} MiB"
 
 _log = logging.getLogger("otel_witness")
@@ -214,7 +214,8 @@ class Session:
         """Give every open call an outcome, and sign. After the final time nothing is recorded."""
         with self._lock:
             self._closed |= final
+            self._ledger.settle(why)
         self.host_left()
-        with self._lock:
+        with self._lock:  # for a call that was approved just then
             self._ledger.settle(why)
         self._recorder.flush()
