@@ -61,7 +61,6 @@ class Bench(ExitStack):
             "span": self.spans(SpanProcessor(), text),
             "processor": self.spans(self.processor, text),
         }
-        self.processor.default_provider = None  # `step` is measured alone, as the peer's is
 
     def spans(self, processor, text):
         from opentelemetry.trace import set_span_in_context

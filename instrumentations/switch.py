@@ -74,7 +74,7 @@ def installed_version(framework: Framework) -> str | None:
         return None
 
 
-def _install(framework: Framework, _trigger: object) -> None:
+def _install(framework: Framework, trigger: object) -> None:
     if framework not in _wanted or framework in _installed:
         return
     version = installed_version(framework)
@@ -93,7 +93,22 @@ def _install(framework: Framework, _trigger: object) -> None:
         patches.on_undo(module.SOURCE.release)
         module.install(patches)
     except Exception as error:
-        give_up(error)
+        if _belongs_to(framework, trigger):
+            give_up(error)
+        else:
+            _installed.pop(framework).undo()
+
+
+def _belongs_to(framework: Framework, module: object) -> bool:
+    """False for a program's own `agents` module, which only has the framework's name."""
+    from importlib.metadata import distribution
+
+    installed = distribution(framework.distribution)
+    expected = str(installed.locate_file(framework.trigger.partition(".")[0]))
+    found = getattr(module, "__file__", None) or expected
+    return not os.path.isdir(expected) or os.path.realpath(found).startswith(
+        os.path.realpath(expected)
+    )
 
 
 def _give_up(framework: Framework, version: str, error: Exception) -> None:

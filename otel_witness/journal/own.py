@@ -10,14 +10,21 @@ from otel_witness.journal.layout import CHECKPOINT, Place, StrPath, places
 from otel_witness.journal.writer import Journal
 
 
+def home_of(path: StrPath) -> Path:
+    """The home that a path to a home, to its journals or to one journal is in."""
+    root = Path(path).expanduser().resolve()
+    if root.parent.name == "journals":
+        return root.parent.parent
+    return root.parent if root.name == "journals" else root
+
+
 def places_at(path: StrPath | None, home: Path) -> list[Place]:
     """The journals that `path` names. They must be in a home, since writing needs their vault."""
-    root = home if path is None else Path(path).expanduser().resolve()
-    if root.parent.name == "journals" and root.is_dir():
-        return [Place(root.parent.parent, root.name)]
-    found = places(root.parent if root.name == "journals" and path is not None else root)
+    found = places(home if path is None else home_of(path))
+    if path is not None and (named := Path(path).expanduser().resolve()).parent.name == "journals":
+        found = [place for place in found if place.name == named.name]
     if not found:
-        raise UsageError(f"{root} is not a home with journals, or a journal in one")
+        raise UsageError(f"{path or home} is not a home with journals, or a journal in one")
     return found
 
 

@@ -23,7 +23,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan
 
 from otel_witness.live import auto
-from otel_witness.live.source import Source, end_span, has_listeners, start_span
+from otel_witness.live.source import Source, end_span, start_span
 from otel_witness.recording import events
 from otel_witness.recording.events import (
     CURRENT,
@@ -133,7 +133,7 @@ class Hook:
         while type(parent) is Call and parent.ended and parent.name == activity.name:
             parent = parent.parent  # an earlier attempt in the same span
         if parent is None:
-            activity.service = processor.service
+            activity.service = processor.outlook().service
             if activity.user_id is None:
                 processor.look_for_user(activity, span, None)
         else:
@@ -277,9 +277,8 @@ class ToolCall(Hook):
             return
         if view is not None and view.awaited is not None:
             processor.tracker.adopt(view, call)
-        provider = processor.provider
-        wanted = provider is not None and call.span_id is None and has_listeners(provider)
-        if wanted and emit and not self._source.has_spans():
+        _, provider, _, heard = processor.outlook()
+        if heard and emit and call.span_id is None and not self._source.has_spans():
             self._emit(provider)
         self._owns = True
         processor.recorder.start_call(call)
@@ -384,9 +383,11 @@ class AgentRun(Hook):
         self._owns = True
         if view is not None and view.awaited is not None:
             processor.tracker.adopt(view, agent)
-        if agent.span_id is None and (provider := processor.provider) is not None:
+        _, provider, _, heard = processor.outlook()
+        if agent.span_id is None and provider is not None:
             if not self._source.has_spans():
-                self._emit(provider)
+                if heard or agent.parent is None:  # the outermost span carries the trace onward
+                    self._emit(provider)
             elif agent.trace_id is None or (agent.parent is None and _is_left_over()):
                 agent.trace_id = None
                 return  # the span that is about to start will bring the trace, and begin the record

@@ -14,7 +14,6 @@ from otel_witness.records.payload import encode_payload
 from otel_witness.spans import sdk
 from otel_witness.spans.claims import CLAIMS, OWN_SCOPE
 from otel_witness.spans.dialects import names
-from otel_witness.spans.processor import WitnessSpanProcessor
 
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
@@ -51,11 +50,6 @@ class Source:
 
     def has_spans(self) -> bool:
         return self._has_spans() or (bool(self._foreign) and sdk.is_instrumented_by(self._foreign))
-
-
-def has_listeners(provider: TracerProvider) -> bool:
-    """A span that only our own processors would see is not worth making."""
-    return not all(isinstance(p, WitnessSpanProcessor) for p in sdk.processors_of(provider))
 
 
 def captures_content() -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 from opentelemetry import baggage, trace
 from opentelemetry import context as otel_context
@@ -22,6 +22,17 @@ from otel_witness.wiring import build_recorder
 
 _log = logging.getLogger("otel_witness")
 _processors: "weakref.WeakSet[WitnessSpanProcessor]" = weakref.WeakSet()
+
+
+class Outlook(NamedTuple):
+    """Where the spans of hooks would go."""
+
+    global_provider: object
+    provider: TracerProvider | None
+    """The global provider if the processor is on it, else the first that it joined."""
+    service: str | None
+    has_listeners: bool
+    """A span that only our own processors would see is seldom worth making."""
 
 
 class WitnessSpanProcessor(SpanProcessor):
@@ -46,6 +57,7 @@ class WitnessSpanProcessor(SpanProcessor):
         self.automatic = False
         """Set up by `instrument` or `run`, rather than added to a provider by hand."""
         self._faults = 0
+        self._outlook: Outlook | None = None
         sdk.watch_additions(_join)
         _processors.add(self)
         self.take_over_hooks()
@@ -130,17 +142,21 @@ class WitnessSpanProcessor(SpanProcessor):
         self._faults += 1
         if self._faults == 1:
             _log.exception("otel-witness could not read a span or a call")
-        self.recorder.destinations.choose(self.service, None).lose("fault")
+        self.recorder.destinations.choose(self.outlook().service, None).lose("fault")
 
-    @property
-    def provider(self) -> TracerProvider | None:
-        """Where hooks emit spans: the global provider if this is on it, else its first."""
-        found = sdk.global_provider()
-        return found if found is not None and found in self.providers else self.default_provider
-
-    @property
-    def service(self) -> str | None:
-        return None if (provider := self.provider) is None else sdk.service_of(provider.resource)
+    def outlook(self) -> Outlook:
+        """Every hook asks, so the answer is kept until a provider or a processor is added."""
+        found, known = sdk.global_provider(), self._outlook
+        if known is None or known.global_provider is not found:
+            provider = found if found in self.providers else self.default_provider
+            others = sdk.processors_of(provider) if provider else ()
+            known = self._outlook = Outlook(
+                found,
+                provider,
+                sdk.service_of(provider.resource) if provider else None,
+                not all(isinstance(other, WitnessSpanProcessor) for other in others),
+            )
+        return known
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         """Write, sync and sign everything so far. False if some of it could not be."""
@@ -157,8 +173,13 @@ def is_recording_into(home: StrPath) -> bool:
 
 
 def _join(added: SpanProcessor, provider: TracerProvider) -> None:
-    if not isinstance(added, WitnessSpanProcessor):
-        return
+    if isinstance(added, WitnessSpanProcessor):
+        _attach(added, provider)
+    for processor in _processors:
+        processor._outlook = None
+
+
+def _attach(added: WitnessSpanProcessor, provider: TracerProvider) -> None:
     if sdk.is_disabled(provider):
         _log.warning("otel-witness will see no spans, because OTEL_SDK_DISABLED is true")
     if added.settings.rules and not added.automatic and not added.providers:

@@ -52,7 +52,7 @@ class Tracker:
             self._start_hooked(span, found)
         elif found is not None:
             self._open(span, found, late or self._late)
-        if span.activity is not None:
+        if span.activity is not None and not self._late:  # a replay knows each parent itself
             self.open[span.trace_id << 64 | span.span_id] = span.activity
             if len(self.open) > MAX_OPEN_SPANS:
                 for key in list(self.open)[: MAX_OPEN_SPANS // 4]:
@@ -130,7 +130,7 @@ class Tracker:
     def _refresh(self, parent: Activity, child: Activity) -> None:
         """Many frameworks set a span's attributes just after it starts: the user, or a handoff."""
         if not self._late and (type(parent) is Agent or type(child) is Agent):
-            dialects.fill(parent, parent.span)
+            _fill(parent, parent.span)
             if type(parent) is Agent:
                 parent.span = None
 
@@ -151,12 +151,11 @@ class Tracker:
         if span.role == OPENS:
             activity.span = None
             activity.ended_us = (span.end_ns or 0) // 1000
-            if type(activity) is Call:  # a replayed span was read whole at its start
-                self.recorder.end_call(activity if self._late else _filled(activity, span))
+            if not self._late:  # a replayed span was read whole at its start
+                _fill(activity, span)
+            if type(activity) is Call:
+                self.recorder.end_call(activity)
             elif type(activity) is Agent:
-                if not self._late:
-                    dialects.fill(activity, span)
-                activity.name = clear_text(activity.name)
                 self.recorder.end_agent(activity)
         elif span.role == REPEATS and not (activity.hooked or self._late):
             _add_description(activity, span)
@@ -192,22 +191,22 @@ def _same_name(hooked: Call, found: Call) -> bool:
     return found.mcp or found.name in (None, hooked.name)
 
 
-def _filled(call: Call, span: Span) -> Call:
+def _fill(activity: Activity, span: Span) -> None:
     """Names that come after the start have not been made fit for a line by the recorder."""
-    names = call.name, call.agent, call.call_id
-    dialects.fill(call, span)
-    if names != (late := (call.name, call.agent, call.call_id)):
-        call.name, call.agent, call.call_id = map(clear_text, late)
-    return call
+    if type(activity) is Call:
+        names = activity.name, activity.agent, activity.call_id
+        dialects.fill(activity, span)
+        if names != (late := (activity.name, activity.agent, activity.call_id)):
+            activity.name, activity.agent, activity.call_id = map(clear_text, late)
+    else:
+        dialects.fill(activity, span)
+        activity.name = clear_text(activity.name)
 
 
 def _add_description(activity: Activity, span: Span) -> None:
     """A further span adds what is missing, and any failure, but replaces nothing."""
     given, result = activity.input, activity.result
-    if type(activity) is Call:
-        _filled(activity, span)
-    else:
-        dialects.fill(activity, span)
+    _fill(activity, span)
     if given is not UNSET:
         activity.input = given
     if result is not UNSET:

@@ -23,7 +23,7 @@ from otel_witness.journal import files, vault
 from otel_witness.journal.keys import KeySource, Signer, load_signer, own_signers
 from otel_witness.journal.layout import Place, StrPath, find_home, places, vault_segment_name
 from otel_witness.journal.opening import open_journal
-from otel_witness.journal.own import open_own, places_at
+from otel_witness.journal.own import home_of, open_own, places_at
 from otel_witness.journal.remote import RemotePath, open_url
 from otel_witness.records.schema import attestation
 from otel_witness.upkeep.archive import known_archives, remote_name
@@ -74,14 +74,14 @@ def forget(
     )
     if bool(subject.seqs) + sum(way is not None for way in subject[1:]) != 1:
         raise UsageError("say what to forget in exactly one way: seq, user, conversation or before")
-    chosen = places_at(path, find_home(home))
+    root, result = find_home(home) if path is None else home_of(path), Forgotten()
+    if not dry_run and (root / "held").is_dir():
+        _write_out_held(root, result)
+    chosen = places_at(path, root)
     if subject.seqs and len(chosen) > 1:
         names = ", ".join(place.name for place in chosen)
         raise UsageError(f"a seq needs the path of one journal, and there are several: {names}")
-    root, result = chosen[0].home, Forgotten()
     signers = [*map(load_signer, keys), *own_signers(find_home(home))]
-    if not dry_run and (root / "held").is_dir():
-        _write_out_held(root, result)
     with alone(root), ExitStack() as cleanup:
         journals = [_Copies(place, signers, subject) for place in places(root)]
         _add_archives(root, journals, signers, result)
