@@ -16,10 +16,11 @@ from otel_witness.journal import debts, files
 from otel_witness.journal.layout import StrPath, folder_name
 from otel_witness.recording.destinations import default_service
 from otel_witness.recording.events import Call
+from otel_witness.records.schema import clear_text
 from otel_witness.settings import Options, read_settings
 from otel_witness.spans import dialects, sdk
 from otel_witness.spans.assembly.assembler import Assembler
-from otel_witness.spans.assembly.finished import Finished, Traces, is_link
+from otel_witness.spans.assembly.finished import Finished, Traces, is_link, scope_name
 from otel_witness.spans.processor import is_recording_into
 
 _IDLE_CHECK = 30.0
@@ -136,17 +137,19 @@ def _look(reference: "weakref.ref[WitnessSpanExporter]") -> None:
 
 
 def _finished(span: ReadableSpan) -> tuple[bytes, Finished]:
+    """The SDK checks few types, so each field is made what it should be."""
     view = sdk.finished_view(span)
-    parent_id = view.parent_id
+    view.name, parent_id = str(view.name), view.parent_id
     # A remote caller's span will not come this way, so a run begins here, as it does for the
     # processor. An MCP server's call still waits: its client may be recording into this home.
     if span.parent is not None and span.parent.is_remote:
         found = dialects.identify(view)
         parent_id = parent_id if isinstance(found, Call) and found.mcp else None
+    service = clear_text(view.service)
     return view.trace_id.to_bytes(16), Finished(
-        view.span_id, parent_id, view.start_ns, view.end_ns or 0, view.service,
-        span.kind.value + 1, view.name, view.scope, None, dict(view.attributes), view.status,
-        view.status_message, [(name, dict(found)) for name, found in view.events],
+        view.span_id, parent_id, int(view.start_ns), int(view.end_ns or 0), service,
+        span.kind.value + 1, view.name, scope_name(view.scope), None, dict(view.attributes),
+        view.status, view.status_message, [(str(name), dict(found)) for name, found in view.events],
         view.length_limit,
     )  # fmt: skip
 

@@ -149,6 +149,14 @@ def test_handoff_reaches_an_agent_whose_span_comes_late():
     assert received["commitment"] == records("handoff_sent")[0]["commitment"]
 
 
+def test_late_delegate_adds_nothing_to_a_call_that_is_closed():
+    target = {"gen_ai.transfer.target.name": "billing"}
+    deliver([agent(1, None, "a", 0, 9), tool(2, 1, "ask", 1, 5, target, status={"code": 2})])
+    deliver([agent(3, 2, "billing", 2, 3)])
+    assert records()[-1]["event"] == "subagent_stop" and verdict() == "valid"
+    assert not records("handoff_received")
+
+
 def test_repeats_are_known_for_the_window_and_then_forgotten(home):
     clock = Clock()
     deliver(run(), clock)

@@ -69,6 +69,17 @@ def test_values_that_otlp_cannot_carry_and_the_length_limit():
     assert second["payload"]["result"] == math.inf
 
 
+def test_span_with_fields_of_the_wrong_type():
+    provider = exporting()
+    tracer = provider.get_tracer("test\ud800")
+    with tracer.start_as_current_span(404) as odd:
+        odd.add_event(7)
+        with tool_span(tracer, "refund", start_time=1.8e18):
+            pass
+    provider.shutdown()
+    assert outcomes() == [(None, "refund", "ok")] and verdict() == "valid"
+
+
 def test_entry_point_takes_text_as_a_config_file_gives_it(tmp_path):
     (entry,) = entry_points(group="opentelemetry_traces_exporter", name="witness")
     exporter = entry.load()(home=str(tmp_path), record_content="false", buffer_records="5")

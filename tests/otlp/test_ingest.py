@@ -103,7 +103,8 @@ def test_file_that_is_cut_short_keeps_what_came_before(kind):
     assert outcomes() == RUN_CALLS
 
 
-def test_utf_16_is_named():
+def test_wrong_kind_of_file_is_named():
+    assert "JSON array" in cli("ingest", input=b"[%b]" % as_json(run())).stderr
     assert "UTF-16" in cli("ingest", input=lines().decode().encode("utf-16")).stderr
 
 

@@ -1,7 +1,10 @@
 """Awkward traces come out right, however they are cut up and whether or not content is kept."""
 
+import random
+
 import pytest
 
+from otel_witness.spans.dialects import names
 from tests.otlp.support import (
     ARGUMENTS,
     RESULT,
@@ -18,7 +21,7 @@ from tests.otlp.support import (
     tool,
     verdict,
 )
-from tests.support import calls, records
+from tests.support import SHARED, calls, cli, needs_shared, records
 
 ROOT = agent(1, None, "triage", 0, 99)
 
@@ -159,6 +162,46 @@ def test_parent_command_is_a_handoff(way):
     record(way, [agent(2, 1, "first", 1, 2, {"error.type": kind}, **failed(kind, text)), ROOT])
     assert records("subagent_stop")[0]["outcome"] == "ok"
     assert records("handoff_sent")[0]["counterparty"] == "billing"
+
+
+@WAYS
+def test_memory_operation(way):
+    record(way, [span(2, 1, "search", 1, 2, {"gen_ai.operation.name": "search_memory"}), ROOT])
+    assert [(r["operation"], r["agent"]) for r in records("memory")] == [
+        ("search_memory", "triage")
+    ]
+
+
+@needs_shared
+def test_real_captures_give_the_same_lines_without_content(tmp_path, monkeypatch):
+    captures, lines = sorted(SHARED.glob("captures/**/*.json*")), []
+    public = "trace_id", "span_id", "event", "agent", "tool", "outcome", "counterparty"
+    for content in "true", "false":
+        monkeypatch.setenv("OTEL_WITNESS_RECORD_CONTENT", content)
+        monkeypatch.setenv("OTEL_WITNESS_HOME", str(tmp_path / content))
+        assert cli("ingest", *captures).exit_code == 0
+        lines.append({tuple(map(r.get, public)) for r in records()})
+    assert len(lines[0]) > 500 and lines[0] == lines[1]
+
+
+@pytest.mark.parametrize("content", [True, False])
+def test_values_of_any_type_under_any_key_never_stop_or_spoil_a_journal(content):
+    chance = random.Random(1)
+    keys = [key for name, key in vars(names).items() if name.isupper() and isinstance(key, str)]
+    keys += ["user.id", "mcp.method.name", "openinference.span.kind", "ai.toolCall.name"]
+    values = [None, 2**70, 1.5, True, b"\xff", "\ud800", "", "x" * 2000, [], [1], {"a": {}}, "{"]
+    values += ["execute_tool", "invoke_agent", "chat", "search_memory", "TOOL", "error"]
+    spans = []
+    for trace in range(1, 150):
+        for n in range(1, 6):
+            given = {key: chance.choice(values) for key in chance.sample(keys, 3)}
+            build, scope = chance.choice([tool, tool, agent, span]), chance.choice(["a", "\ud800"])
+            spans.append(build(n, n - 1, "x", n, 20 - n, given, trace=trace, scope=scope))
+    chance.shuffle(spans)
+    for half in spans[::2], spans[1::2]:
+        deliver(half, settings={"record_content": content}, hold=0)
+    assert verdict() in ("valid", "incomplete"), cli("verify").stdout
+    assert len(calls()) > 100 and all(outcome for _, outcome in calls())
 
 
 def test_arguments_that_were_cut_are_kept_and_marked():

@@ -82,6 +82,8 @@ def _documents(stream: "BufferedReader[Any]") -> Iterator[Message]:
             if indented and line.rstrip() == b"}":
                 yield _document(begun, bytes(text))
                 text.clear()
+        elif number == 1 and line[:9].rstrip()[:2] in (b"[", b"[{"):
+            raise Malformed("it is a JSON array: split it into lines with jq -c '.[]'")
         elif (bare := line.strip()).startswith(b"{") and not bare.endswith(b"}"):
             begun, text, indented = number, bytearray(line), False
         elif bare:

@@ -17,7 +17,7 @@ from otel_witness.gateways.otlp.batch import (
     service_name,
     span_ids,
 )
-from otel_witness.spans.assembly.finished import Finished
+from otel_witness.spans.assembly.finished import Finished, scope_name
 
 MAX_DEPTH = 64
 _BYTES_PER_VALUE = 8
@@ -66,7 +66,7 @@ class _Named(_Message):
 
 
 class _Status(_Message):
-    code: int | str | None = None
+    code: int | float | str | None = None
     message: str | None = None
 
 
@@ -75,7 +75,7 @@ class _Span(_Message):
     span_id: str
     parent_span_id: str | None = None
     name: str | None = None
-    kind: int | str | None = None
+    kind: int | float | str | None = None
     start_time_unix_nano: int | float | str | None = None
     end_time_unix_nano: int | float | str | None = None
     attributes: list[_Pair] | None = None
@@ -110,7 +110,7 @@ def decode(body: bytes, limit: int = MAX_REQUEST_BYTES) -> Batch:
             resource = _attributes((resourced.resource or _Named()).attributes)
             service = service_name(resource.get("service.name"))
             for scoped in resourced.scope_spans or ():
-                scope = (scoped.scope and scoped.scope.name) or ""
+                scope = scope_name(scoped.scope and scoped.scope.name)
                 _take(scoped.spans or (), service, scope, batch)
     except RecursionError:
         raise Malformed("it is nested too deep") from None
@@ -161,10 +161,10 @@ def _time(value: Any) -> int:
     return time
 
 
-def _enum(value: int | str | None) -> int:
+def _enum(value: float | str | None) -> int:
     if type(value) is str:
         return _ENUMS[value] if value in _ENUMS else _enum(int(value))
-    return value if isinstance(value, int) and 0 <= value < 256 else 0
+    return int(value) if isinstance(value, int | float) and 0 <= value < 256 else 0
 
 
 def _attributes(pairs: list[_Pair] | None, depth: int = 0) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, TracesData
 
 from otel_witness.gateways.otlp.batch import Batch, Malformed, TooLarge, service_name, span_ids
-from otel_witness.spans.assembly.finished import Finished
+from otel_witness.spans.assembly.finished import Finished, scope_name
 
 MAX_SPANS = 250_000
 """In one message, with events and links counting as spans."""
@@ -42,7 +42,7 @@ def decode(body: bytes) -> Batch:
     for resourced in request.resource_spans:
         service = _service(resourced.resource)
         for scoped in resourced.scope_spans:
-            _take(scoped.spans, service, scoped.scope.name, batch)
+            _take(scoped.spans, service, scope_name(scoped.scope.name), batch)
     return batch
 
 
@@ -53,7 +53,8 @@ def _decode_span_by_span(body: bytes) -> Batch:
         for resourced in _members(body, 1):
             service = _service(Resource.FromString(b"".join(_members(resourced, 1))))
             for scoped in _members(resourced, 2):
-                scope = InstrumentationScope.FromString(b"".join(_members(scoped, 1))).name
+                named = InstrumentationScope.FromString(b"".join(_members(scoped, 1)))
+                scope = scope_name(named.name)
                 for span in _members(scoped, 2):
                     try:
                         _take([Span.FromString(span)], service, scope, batch)

@@ -19,7 +19,7 @@ from functools import cached_property
 from operator import attrgetter
 from zlib import crc32
 
-from otel_witness.errors import JournalUnusable
+from otel_witness.errors import EvidenceError, JournalUnusable
 from otel_witness.journal.keys import Signer, home_signer, load_signer, own_signers
 from otel_witness.settings import Settings
 from otel_witness.spans.assembly import finished, timeline
@@ -325,10 +325,11 @@ class Assembler:
     def _read(self, trace: bytes, pieces: list[Piece]) -> tuple[list[Finished], int]:
         spans, damaged = [], 0
         for piece in pieces:
-            if (data := self._ciphers.open(trace, self.store.spool.read(piece))) is None:
+            data = self._ciphers.open(trace, self.store.spool.read(piece))
+            try:
+                spans += finished.unpack(data or b"")
+            except (ValueError, RecursionError, EvidenceError):  # it must not hold up the rest
                 damaged += 1
-            else:
-                spans += finished.unpack(data)
         return spans, damaged
 
     def close(self) -> None:

@@ -88,7 +88,7 @@ class Desk:
 
     def _turn_to(self, outlet: "LateOutlet") -> None:
         self._end_batch()
-        self._open[outlet] = self._open.pop(outlet, None) or outlet.open()
+        self._open[outlet] = self._open.pop(outlet) if outlet in self._open else outlet.open()
         if len(self._open) >= MAX_OPEN_JOURNALS:  # sooner than the background would close it
             self._open.pop(next(iter(self._open))).close()
         if outlet not in self._touched:

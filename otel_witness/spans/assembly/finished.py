@@ -94,6 +94,11 @@ def unpack(data: bytes) -> list[Finished]:
     return spans
 
 
+def scope_name(given: object) -> str:
+    """It is stored with each of its spans, so it must be short."""
+    return (clear_text(given) or "")[:200]
+
+
 def name_digest(name: str) -> str:
     """Tells span names apart, which may hold content, without keeping them."""
     return f"#{crc32(name.encode(errors='replace')):x}"
@@ -102,17 +107,12 @@ def name_digest(name: str) -> str:
 def gist_of(found: Activity | None) -> Gist | None:
     if found is None:
         return None
-    name, target = found.name, found.counterparty and clear_text(found.counterparty)
-    if type(found) is Call and found.outlet is not None:  # the recorder has cleared its names
-        return Gist(
-            True, name, found.outcome, target or None, found.mcp, found.agent, found.call_id
-        )
-    name = clear_text(name)
+    name, target = clear_text(found.name), clear_text(found.counterparty or None)
     if type(found) is Call:
         agent, call_id = clear_text(found.agent), clear_text(found.call_id)
-        return Gist(True, name, found.outcome, target or None, found.mcp, agent, call_id)
+        return Gist(True, name, found.outcome, target, found.mcp, agent, call_id)
     if type(found) is Agent:
-        return Gist(False, name, found.outcome, target or None, found.workflow)
+        return Gist(False, name, found.outcome, target, found.workflow)
     return None
 
 

@@ -125,6 +125,7 @@ class History:
         """For a handoff's new salt: the salt and payload that its sending was recorded with."""
         self._library, self._trace, self._runs = library, trace.hex(), runs
         self._old = set(map(_hex, old))
+        self._unsent: set[bytes | None] = set()
         self._same: dict[str | None, str] = {}
         self._written: dict[tuple[str | None, str], list[Written]] = {}
 
@@ -167,7 +168,11 @@ class History:
         span_id = self._same.get(record.span_id, record.span_id)
         copies = self._written.get(_key(span_id, record.event))
         if not copies:
-            return span_id in self._old and salt is None
+            if record.event == "handoff_received":  # even an old agent may learn of its sender
+                return salt in self._unsent
+            if span_id in self._old:  # nothing may be added about a call that has its outcome
+                self._unsent.add(salt)
+            return span_id in self._old
         written = copies.pop(0)
         if salt is not None and (salted := self._library.salted(written)) is not None:
             self.handed[salt] = salted[:SALT_SIZE], salted[SALT_SIZE:]
