@@ -14,6 +14,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
 from datetime import date, time
 from enum import Enum
+from sys import getrecursionlimit
 from typing import Any
 from uuid import UUID
 
@@ -31,32 +32,45 @@ MAX_DEPTH = 254
 _FAST = OPT_PASSTHROUGH_DATACLASS | OPT_PASSTHROUGH_DATETIME
 _LARGEST_PLAIN_INT = 10**4000  # Python refuses to print or parse much more in decimal
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+_SAFE_RECURSION = 5000
+_LARGE, _RESERVE = 1 << 20, 24
+_FLOAT, _NOT_FINITE = 0xCB, re.compile(rb"\xcb[\x7f\xff]")  # how each begins in MessagePack
+_pack = msgspec.msgpack.Encoder(enc_hook=str.__str__).encode_into
+"""Unlike `encode`, which ends the process, it raises when memory runs out."""
 _fast_loads = msgspec.json.Decoder().decode
 
 
 def encode_payload(payload: Payload) -> bytes:
-    """Raises ValueError past MAX_DEPTH or MAX_PAYLOAD_BYTES."""
+    """Raises ValueError past MAX_DEPTH or MAX_PAYLOAD_BYTES, or MemoryError."""
     try:
-        data = dumps(payload, None, _FAST)
-    except TypeError:
+        if getrecursionlimit() > _SAFE_RECURSION:
+            dumps(payload, None, _FAST)  # stops at a cycle, where msgspec would overrun the stack
+        # MessagePack is the quickest way to learn the size, and it keeps floats as they are.
+        _pack(payload, packed := bytearray(256))
+        data = dumps(payload, None, _FAST) if len(packed) < _LARGE or _has_room(packed) else None
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        data = None
+    # orjson writes NaN as null. A false alarm only costs time.
+    if data is None or (_FLOAT in packed and _may_hold_nan(packed) and b"null" in data):
         data = _encode_with_types(payload)
-    else:
-        # orjson writes NaN as null. Searching long text for that word costs more than encoding it.
-        if (len(data) >= 512 or b"null" in data) and _holds_nan(payload, data):
-            data = _encode_with_types(payload)
     if len(data) > MAX_PAYLOAD_BYTES:
         raise ValueError(f"the content is larger than {MAX_PAYLOAD_BYTES >> 20} MiB")
     return data
 
 
-def _holds_nan(payload: Payload, data: bytes) -> bool:
-    # MessagePack copies text and keeps floats as they are, behind one byte that is quick to find.
-    # NaN and the infinities share their first bits. A false alarm only costs time.
+def _has_room(packed: bytearray) -> bool:
+    """orjson reserves many times what it writes, and ends the process if it cannot have it."""
+    import mmap
+
     try:
-        packed = msgspec.msgpack.encode(payload)
-    except TypeError:
-        return b"null" in data
-    return b"\xcb" in packed and (b"\xcb\x7f" in packed or b"\xcb\xff" in packed)
+        mmap.mmap(-1, _RESERVE * len(packed), mmap.MAP_PRIVATE).close()
+    except OSError:
+        return False
+    return True
+
+
+def _may_hold_nan(packed: bytearray) -> bool:
+    return bool(_NOT_FINITE.search(packed, packed.find(_FLOAT), packed.rfind(_FLOAT) + 2))
 
 
 def _encode_with_types(payload: Payload) -> bytes:
