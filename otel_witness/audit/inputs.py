@@ -44,7 +44,7 @@ def _parse(text: str) -> list[VerifierKey]:
         if "+" not in text:  # not repeated, as it may be a private key given by mistake
             raise UsageError("the key given is no file, and no public key as `key show` prints it")
         return [VerifierKey.parse(text)]
-    lines = [line.strip() for line in read_key_file(Path(path)).splitlines()]
+    lines = [line.strip() for line in read_key_file(Path(path)).split("\n")]
     try:
         keys = [VerifierKey.parse(line) for line in lines if line and not line.startswith("#")]
     except UsageError as error:

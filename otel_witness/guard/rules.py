@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from hashlib import sha256
@@ -18,6 +19,11 @@ from otel_witness.guard.verdicts import Action
 
 STARTER = Path(__file__).with_name("starter.toml")
 MAX_FILE_BYTES = 4 << 20
+MAX_ENTRIES = 5000
+
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?:^[ \t\[]*+|[{{,])(?:{_KEY_PART}\.){{33}}", re.MULTILINE)
+"""tomllib's time and memory grow with the square of a key's parts."""
 
 _BEFORE = {
     **dict.fromkeys(("tool", "agent", "user", "previous"), "string"),
@@ -79,14 +85,32 @@ def load_rules(path: Path) -> Rules:
                 data = file.read(MAX_FILE_BYTES + 1)
             if len(data) > MAX_FILE_BYTES:
                 raise UsageError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-            tables = tomllib.loads(data.decode("utf-8-sig"))
+            text = data.decode("utf-8-sig")
         except OSError as error:
             raise UsageError(f"it cannot be read: {error.strerror}") from None
         except UnicodeDecodeError:
             raise UsageError("it is not UTF-8 text") from None
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise UsageError(f"it is not TOML: {error}") from None
-        return _compile(path, sha256(data).hexdigest(), tables)
+        return _compile(path, sha256(data).hexdigest(), _parse(text))
+
+
+def _parse(text: str) -> dict[str, Any]:
+    if _LONG_KEY.search(text):
+        raise UsageError("a key has more than 32 dots")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise UsageError("it is nested too deeply") from None
+    except ValueError as error:
+        raise UsageError(f"it is not TOML: {error}{_odd_character(text, error)}") from None
+
+
+def _odd_character(text: str, error: ValueError) -> str:
+    """Pasted text brings curly quotes and no-break spaces, which look like the plain ones."""
+    if place := re.search(r"at line (\d+), column (\d+)", str(error)):
+        line, column = map(int, place.groups())
+        if not (found := text.split("\n")[line - 1][column - 1 : column]).isascii():
+            return f". There stands U+{ord(found):04X} {unicodedata.name(found, '')}".rstrip()
+    return ""
 
 
 def _compile(path: Path, digest: str, tables: dict[str, Any]) -> Rules:
@@ -110,6 +134,8 @@ def _entries(tables: dict[str, Any], kind: str, shape: type[Entry]) -> list[Entr
     given = tables.get(kind, [])
     if not isinstance(given, list) or not all(isinstance(table, dict) for table in given):
         raise UsageError(f"write each {kind} as [[{kind}]], with two brackets")
+    if len(given) > MAX_ENTRIES:
+        raise UsageError(f"it has more than {MAX_ENTRIES:,} [[{kind}]] tables")
     found: dict[str, Entry] = {}
     for number, table in enumerate(given, 1):
         with _blaming(f"{kind} {table.get('name', number)!r}"):

@@ -82,7 +82,9 @@ def read_key_file(path: Path) -> str:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(MAX_KEY_FILE_BYTES + 1)
     if len(text) > MAX_KEY_FILE_BYTES:
-        raise UsageError(f"{path} is too large to be a file of keys")
+        raise UsageError(f"{path} is larger than {MAX_KEY_FILE_BYTES >> 20} MiB")
+    if "\0" in text:  # PowerShell's `>` writes UTF-16
+        raise UsageError(f"{path} is UTF-16 or binary: save it as UTF-8 text")
     return text
 
 
@@ -91,10 +93,16 @@ def _parse_private_key(text: str, setting: str) -> Signer:
         from otel_witness.journal.pkcs11 import open_token_key
 
         return open_token_key(text, setting)
-    if _HEX_SEED.fullmatch(text):
+    if not text:
+        raise UsageError(f"{setting} is empty, or names an empty file")
+    if _HEX_SEED.fullmatch("".join(text.split())):  # `xxd -p` wraps it
         return load_signer(bytes.fromhex(text))
     if _BASE64_SEED.fullmatch(text):
         return load_signer(b64decode(text, altchars=b"-_"))
+    if "BEGIN PUBLIC KEY" in text or text.startswith(KEY_NAME + "+"):
+        raise UsageError(f"{setting} is a public key, and signing needs the private one")
+    if "BEGIN OPENSSH" in text:
+        raise UsageError(f"{setting} is an OpenSSH key: use `openssl genpkey -algorithm ed25519`")
     if "-----BEGIN" not in text:
         raise UsageError(
             f"{setting} is not a private key: give a 32-byte Ed25519 seed in hex or base64, "

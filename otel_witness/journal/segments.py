@@ -24,8 +24,8 @@ def is_journal(folder: Traversable) -> bool:
 def read_blocks(stream: IO[bytes]) -> Iterator[bytes]:
     """Runs of whole lines. Only the last block can lack its newline: it is a torn line, alone."""
     while block := stream.read(BLOCK_BYTES):
-        if not block.endswith(b"\n"):
-            block += stream.readline(MAX_LINE_BYTES)
+        if begun := len(block) - block.rfind(b"\n") - 1:
+            block += stream.readline(MAX_LINE_BYTES - begun)
         whole = block.rfind(b"\n") + 1
         if whole:
             yield block[:whole]

@@ -22,10 +22,13 @@ from otel_witness.errors import EvidenceError
 from otel_witness.journal import traces
 from otel_witness.journal.keys import Signer
 from otel_witness.journal.layout import vault_segment_name
+from otel_witness.records.payload import MAX_PAYLOAD_BYTES
+from otel_witness.records.schema import SALT_SIZE
 
 HEADER = struct.Struct(">QI")
 NONCE_SIZE = 12
 TAG_SIZE = 16
+MAX_SEALED_BYTES = SALT_SIZE + MAX_PAYLOAD_BYTES + TAG_SIZE
 
 _WINDOW = 1 << 14
 
@@ -61,7 +64,7 @@ def entries(stream: IO[bytes], offset: int = 0) -> Iterator[tuple[int, int, int]
                 return
         seq, length = unpack(window, offset - window_start)
         offset = start + length
-        if seq <= previous or length < TAG_SIZE or offset > size:
+        if seq <= previous or not TAG_SIZE <= length <= MAX_SEALED_BYTES or offset > size:
             return
         previous = seq
         yield seq, start, offset

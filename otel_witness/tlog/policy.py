@@ -46,7 +46,7 @@ class Policy(NamedTuple):
     def parse(cls, text: str, min_witnesses: int | None = None) -> "Policy":
         """With `min_witnesses`, any so many of the witnesses are the quorum, whatever it says."""
         reader = _Reader()
-        for number, line in enumerate(text.splitlines(), 1):
+        for number, line in enumerate(text.split("\n"), 1):
             words = line.split()
             if words and not words[0].startswith("#"):
                 try:

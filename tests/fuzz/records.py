@@ -62,7 +62,7 @@ class Harness:
         with suppress(WitnessError):
             Segments(journal).record(9)
 
-    def signed(self, data):
+    def sign(self, data):
         """The lines are chained and signed again, so that the checks behind those are reached."""
         lines, tree, prev = [], Range(), bytes(32)
         for seq, line in enumerate(data.splitlines()):
@@ -74,9 +74,12 @@ class Harness:
             "checkpoint": bytes(SignedCheckpoint.sign(checkpoint, self.auditor.signer).note),
             "records/000000000000.jsonl": b"\n".join([*lines, b""]),
         }
-        journal = write_files(self.copy, files)
-        if self.auditor.verify(journal):
-            assert len(self.auditor.read(journal)) == len(lines), "a record verifies, and is hidden"
+        return write_files(self.copy, files)
+
+    def signed(self, data):
+        if report := self.auditor.verify(journal := self.sign(data)):
+            listed = self.auditor.read(journal)
+            assert len(listed) == report.journals[0].records, "a record verifies, and is hidden"
             assert cli("show", journal).exit_code == 0
 
     def payload(self, data):
