@@ -19,7 +19,7 @@ from otel_witness.journal.layout import StrPath, find_home
 from otel_witness.journal.segments import split_lines
 from otel_witness.journal.vault import VaultReader
 from otel_witness.lazy import lazy
-from otel_witness.records.payload import Payload, decode_payload
+from otel_witness.records.payload import Payload, decode_payload, parse_json
 from otel_witness.records.schema import SALT_SIZE, Record, clear_text, decode_record
 from otel_witness.tlog.merkle import leaf_hash
 
@@ -239,7 +239,7 @@ def read_records(
     """
     with Query(path, home, keys) as query:
         for row in query.rows(Filter(**conditions), last):
-            found = msgspec.json.decode(row.line) | {"journal": row.journal}
+            found = parse_json(row.line.decode(errors="replace")) | {"journal": row.journal}
             if row.same_call_as:
                 found["same_call_as"] = list(row.same_call_as)
             yield found if row.payload is None else found | {"payload": row.payload}
