@@ -30,3 +30,15 @@ debian() {
   $sudo apt-get update -qq
   $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >/dev/null
 }
+
+# framework_environments: fills `crewai`, whose pins allow no company, and then `frameworks`.
+framework_environments() {
+  local file others=() requirements=tests/frameworks/requirements
+  for file in "$requirements"/*.txt; do
+    [ "$file" = "$requirements/crewai.txt" ] || others+=(-r "$file")
+  done
+  local extras=openai-agents,langchain,langgraph,pydantic-ai,autogen,llamaindex,adk,agent-framework
+  extras+=,strands,agno,claude-agent-sdk,mcp,bedrock
+  environment crewai -e ".[test,guard,crewai]" witness-log -r "$requirements/crewai.txt"
+  environment frameworks -e ".[test,guard,$extras]" witness-log "${others[@]}"
+}

@@ -104,6 +104,7 @@ def measure(size):
 
 def main():
     verifying, searching, erasing = zip(*map(measure, SIZES), strict=True)
+    print("### Reading and upkeep\n")
     print(
         "Commands are whole processes on a warm page cache, and memory is that of the largest one. "
         "The peer verifies a dossier of as many leaves, and is not run on 10 million.\n"

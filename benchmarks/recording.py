@@ -12,6 +12,8 @@ from contextlib import ExitStack
 
 import witness_log
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.trace import set_span_in_context
 
 import otel_witness
 from benchmarks.harness import QUICK, compare, scratch, table
@@ -63,8 +65,6 @@ class Bench(ExitStack):
         }
 
     def spans(self, processor, text):
-        from opentelemetry.trace import set_span_in_context
-
         provider = TracerProvider(shutdown_on_exit=False)
         provider.add_span_processor(processor)
         tracer = provider.get_tracer("bench")
@@ -116,6 +116,39 @@ def other_spans():
     return costs["ours"].cpu - costs["none"].cpu, costs["none"].cpu
 
 
+class Discard(SpanExporter):
+    def export(self, spans):
+        return SpanExportResult.SUCCESS
+
+
+def exported():
+    """Runs of seven calls through a batch processor, as microseconds added to each span."""
+
+    def runs(exporter):
+        provider = TracerProvider(shutdown_on_exit=False)
+        provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=100_000))
+        tracer = provider.get_tracer("bench")
+
+        def run():
+            with tracer.start_as_current_span("invoke_agent triage"):
+                for _ in range(7):
+                    tracer.start_span("execute_tool refund", attributes=ATTRIBUTES).end()
+
+        def many():
+            for _ in range(10 if QUICK else 1000):
+                run()
+            provider.force_flush()
+            exporter.force_flush()
+
+        return many
+
+    with scratch() as folder:
+        ours = otel_witness.WitnessSpanExporter(folder)
+        costs = compare({"ours": runs(ours), "none": runs(Discard())}, 1, rounds=5)
+        ours.shutdown()
+    return (costs["ours"].cpu - costs["none"].cpu) / (80 if QUICK else 8000)
+
+
 def total_cpu():
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.process_time() + children.ru_utime + children.ru_stime
@@ -149,6 +182,7 @@ def contended():
 
 
 if __name__ == "__main__":
+    print("### Recording\n")
     print(
         "CPU is microseconds added to one call, two records, with background sealing included: "
         "over the plain function for `step`, and over the same span with a no-op processor for the "
@@ -165,3 +199,4 @@ if __name__ == "__main__":
             *other_spans()
         )
     )
+    print(f"The exporter adds {exported():.0f} µs to each span, over one that discards them.")

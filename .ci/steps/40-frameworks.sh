@@ -9,17 +9,8 @@ if [ $# = 1 ]; then
   exec "$BIN/python" -m pytest -q "$conformance" -k "[$1-"
 fi
 
-others=()
-for file in tests/frameworks/requirements/*.txt; do
-  [ "$(basename "$file")" = crewai.txt ] || others+=(-r "$file")
-done
-extras=openai-agents,langchain,langgraph,pydantic-ai,autogen,llamaindex,adk,agent-framework
-extras+=,strands,agno,claude-agent-sdk,mcp,bedrock
-
-environment crewai -e ".[test,guard,crewai]" witness-log \
-  -r tests/frameworks/requirements/crewai.txt
-crewai="$BIN"
-environment frameworks -e ".[test,guard,$extras]" witness-log "${others[@]}"
+framework_environments
+crewai="$CACHE/crewai/bin"
 
 # The conformance suite picks the drivers that belong to the environment that it runs in.
 crewai_tests=(tests/frameworks/test_*crewai*.py tests/frameworks/test_mcp.py) # it holds mcp at 1.x

@@ -56,9 +56,9 @@ def test_each_send_is_received_by_the_task_that_it_starts():
     graph = StateGraph(State).add_node("boss", lambda _: Command(goto=sends)).add_node(worker)
     graph.add_edge(START, "boss").compile().invoke({"done": []})
     assert handoffs() == [("boss", "worker", send.arg) for send in sends]
-    got = {r["span_id"]: r["payload"]["state"] for r in records("handoff_received")}
+    got = {r["parent"]: r["payload"]["state"] for r in records("handoff_received")}
     gave = {
-        r["span_id"]: r["payload"]["result"]
+        r["parent"]: r["payload"]["result"]
         for r in records("subagent_stop")
         if r["agent"] == "worker"
     }
