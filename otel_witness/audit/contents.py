@@ -54,15 +54,16 @@ def read_contents(
 ) -> Contents:
     tree = pruned_range(header) if header.event == "prune" else Range()
     found = Contents(first=tree.end, end=tree.end)
-    if tree.end in sizes:
+    wanted = set(sizes)
+    if tree.end in wanted:
         found.roots[tree.end] = tree.root()
-    for scan in _scans(segments, sorted(set(sizes)), with_keys, workers):
+    for scan in _scans(segments, sorted(wanted), with_keys, workers):
         found.problem = _check_seam(found, scan)
         if found.problem is not None:
             break
         for piece in scan.ranges:
             tree.join(piece)
-            if tree.end in sizes:
+            if tree.end in wanted:
                 found.roots[tree.end] = tree.root()
         _take(found, scan)
         if progress is not None:

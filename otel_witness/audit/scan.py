@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from importlib.resources.abc import Traversable
@@ -67,7 +68,7 @@ def call_key(trace_id: str | bytes, span_id: str | bytes) -> int:
 
 
 def scan_segment(file: Traversable, first: int, sizes: Sequence[int], with_keys: bool) -> Scan:
-    """`with_keys` also collects a key for each late call, to find those recorded twice."""
+    """`sizes` rise. `with_keys` collects a key for each late call, to find those recorded twice."""
     scan = Scan(first, first, ranges=[Range(first)], late_calls=array("Q") if with_keys else None)
     with file.open("rb") as stream:
         blocks = read_blocks(stream)
@@ -184,9 +185,8 @@ def _follow_links(scan: Scan, records: list[Record], lines: list[bytes]) -> None
 
 def _grow_tree(scan: Scan, leaves: list[bytes], sizes: Sequence[int]) -> None:
     begin, end = scan.end, scan.end + len(leaves)
-    for size in sizes:
-        if scan.ranges[-1].end < size <= end:
-            scan.ranges[-1].extend(leaves[scan.ranges[-1].end - begin : size - begin])
-            scan.ranges.append(Range(size))
+    for size in sizes[bisect_right(sizes, begin) : bisect_right(sizes, end)]:
+        scan.ranges[-1].extend(leaves[scan.ranges[-1].end - begin : size - begin])
+        scan.ranges.append(Range(size))
     scan.ranges[-1].extend(leaves[scan.ranges[-1].end - begin :])
     scan.end, scan.last_leaf = end, leaves[-1]

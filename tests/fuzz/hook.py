@@ -3,12 +3,13 @@
 import shutil
 from contextlib import suppress
 
-from otel_witness import read_records, verify
+from otel_witness import read_records
 from otel_witness.errors import UsageError
 from otel_witness.gateways.hooks.desk import Desk
 from otel_witness.gateways.hooks.hosts import HOSTS, read_delivery
 from otel_witness.settings import read_settings
 from tests.fuzz.harness import JSON_WORDS, as_lines
+from tests.fuzz.scene import check_recorded
 
 _RESTART = b"restart"
 _CALL = {"tool_name": "Bash", "tool_use_id": "t1", "tool_input": {"command": "ls"}}
@@ -65,7 +66,7 @@ class Harness:
             shutil.rmtree(folder)
         starts = sum(map(self.hear, data.split(b"\n%b\n" % _RESTART)[:5]))
         if starts or (home / "journals").exists():
-            assert verify(home=home), "what was accepted is not all recorded"
+            check_recorded(home)
             events = [record["event"] for record in read_records(home=home)]
             assert not starts or "pre_tool_use" in events
 

@@ -7,7 +7,6 @@ import shutil
 import zlib
 from contextlib import closing, suppress
 
-from otel_witness import verify
 from otel_witness.gateways.otlp import from_json, from_protobuf
 from otel_witness.gateways.otlp.batch import Batch, Malformed
 from otel_witness.gateways.otlp.compression import decompress
@@ -15,6 +14,7 @@ from otel_witness.gateways.otlp.files import read_messages
 from otel_witness.settings import read_settings
 from otel_witness.spans.assembly.assembler import Assembler
 from tests.fuzz.harness import JSON_WORDS
+from tests.fuzz.scene import check_recorded
 from tests.otlp.support import as_json, as_protobuf, request, run, tool
 
 _LIMIT = 1 << 20
@@ -71,4 +71,4 @@ class Harness:
                 assembler.record_all()
                 assert assembler.count_held() == (0, 0)
             if (self.home / "journals").exists():
-                assert verify(home=self.home), "what was accepted is not all recorded"
+                check_recorded(self.home)

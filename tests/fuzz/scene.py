@@ -4,11 +4,9 @@ from contextlib import suppress
 
 from otel_witness import WitnessError, forget, read_records, verify
 from otel_witness.journal.keys import own_signers
-from tests.dossier.helpers import WITNESS, cosign, policy
+from tests.dossier.helpers import cosign, policy
 from tests.fuzz.harness import read_files
 from tests.support import record_runs
-
-__all__ = ["WITNESS", "Auditor", "public_files", "record"]
 
 
 def record(home):
@@ -19,6 +17,16 @@ def record(home):
     forget(seq=2, home=home)
     cosign(home)
     policy(home)
+
+
+def check_recorded(home):
+    """Nothing is lost but content past a limit."""
+    for journal in verify(home=home).journals:
+        assert len(journal.problems) == len(journal.gaps), journal.problems
+        assert all(gap.reason == "value" for gap in journal.gaps), journal.gaps
+    for record in read_records(home=home):
+        for why in record.get("payload", {}).get("unrecorded", {}).values():
+            assert "nested more than" in why
 
 
 def public_files(home):

@@ -1,9 +1,11 @@
 """The two ends of a stdio connection."""
 
+import io
+import logging
 import os
 import threading
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 _BUFFER = 1 << 16
 
@@ -19,6 +21,29 @@ def rest_of_line(source: BinaryIO, start: bytes) -> Iterator[bytes]:
     while piece:
         yield piece
         piece = b"" if piece.endswith(b"\n") else source.readline(_BUFFER)
+
+
+class ShortLines(io.RawIOBase):
+    """A source for a reader that sets no limit. A longer line becomes one that is not JSON."""
+
+    def __init__(self, source: BinaryIO, limit: int) -> None:
+        self._source, self._limit, self._line = source, limit, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._line.readinto(buffer):
+            return count
+        line = self._source.readline(self._limit + 1)
+        if len(line) > self._limit and not line.endswith(b"\n"):
+            why = f"a message is longer than {self._limit >> 20} MiB"
+            logging.getLogger("otel_witness").warning("otel-witness: %s", why)
+            for _ in rest_of_line(self._source, line):
+                pass
+            line = f"{why}\n".encode()
+        self._line = io.BytesIO(line)
+        return self._line.readinto(buffer)
 
 
 class Sink:

@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import io
 import os
 import signal
+import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
@@ -15,6 +17,8 @@ from mcp.types import ToolAnnotations
 from otel_witness.errors import WitnessError
 from otel_witness.gateways.mcp.lookups import Lookups
 from otel_witness.gateways.mcp.notes import Notes
+from otel_witness.gateways.mcp.pipes import ShortLines, open_source
+from otel_witness.gateways.mcp.wire import MAX_MESSAGE_BYTES
 from otel_witness.settings import Settings
 from otel_witness.wiring import build_recorder
 
@@ -68,6 +72,7 @@ def serve_stdio(settings: Settings, service: str, *, content: bool) -> None:
     for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, stop)
+    sys.stdin = io.TextIOWrapper(io.BufferedReader(ShortLines(open_source(0), MAX_MESSAGE_BYTES)))
     try:
         build_server(notes, Lookups(settings.home, content=content)).run()
     finally:

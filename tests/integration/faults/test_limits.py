@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import struct
 import subprocess
@@ -14,8 +15,10 @@ from pathlib import Path
 
 import pytest
 
+from otel_witness.records.schema import Record, encode_record
 from otel_witness.tlog.cosignature import Cosigner
-from tests.dossier.helpers import key_of
+from otel_witness.tlog.merkle import leaf_hash
+from tests.dossier.helpers import key_of, repack
 from tests.integration.faults.capped import FAR, MIB, cap, capped, sparse
 from tests.otlp.support import JSON, as_json, serving, tool
 from tests.support import CLI, calls, record_runs, records
@@ -43,7 +46,13 @@ def just_and_far(limit):
         ("verify --revocation", MIB, b"", 2, "larger than 1048576"),
         ("verify", 396 * MIB, b"c2sp.org/tlog-proof@v1\n", 1, "larger than 396 MiB"),
         ("rules check", 4 * MIB, b"", 2, "larger than 4 MiB"),
-        ("ingest", 256 * MIB + 8, bytes(4) + (256 * MIB + 1).to_bytes(4), 2, "no valid length"),
+        (
+            "ingest",
+            256 * MIB + 10,
+            b"\0\0\0\2{}" + (256 * MIB + 1).to_bytes(4),
+            2,
+            "no valid length",
+        ),
         ("hook install codex --write --file", 16 * MIB, b"", 2, "at most 16 MiB"),
     ],
 )
@@ -139,6 +148,16 @@ def test_a_dossier_that_would_unpack_to_too_much(tmp_path):
         assert "larger than 264 MiB" in capped("verify", path)[1]
 
 
+def test_many_segments_and_many_checkpoints(home, tmp_path):
+    files, prev = {"checkpoint": (home / "journals/shop/checkpoint").read_bytes()}, bytes(32)
+    for seq in range(25_000):
+        line = encode_record(Record(seq, prev.hex(), 0, "attestation", "new"))
+        files[f"records/{seq:012d}.jsonl"], prev = line + b"\n", leaf_hash(line)
+        files[f"cosigned/{seq:012d}-1.note"] = b""
+    path = repack(tmp_path / "dossier", {f"journals/a/{name}": one for name, one in files.items()})
+    assert "not a journal_open" in capped("verify", path)[1]
+
+
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
@@ -187,6 +206,19 @@ def test_an_mcp_message_is_streamed_through(size, tmp_path):
         status, output = capped("mcp", "proxy", "--", "wc", "-c", stdin=line)
     assert (status, output.split()[-1]) == (0, str(size))
     assert [gap["reason"] for gap in records("gap")] == ["oversize"]
+
+
+def test_an_mcp_server_goes_on_after_a_long_request():
+    pipe, environment = subprocess.PIPE, os.environ | {"MALLOC_ARENA_MAX": "1", "COLUMNS": "200"}
+    command = [*CLI, "mcp", "serve"]
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment) as server:
+        cap(server.pid)
+        for size in 64, 400:
+            server.stdin.writelines([bytes(MIB)] * size)
+            server.stdin.write(b'x\n{"jsonrpc":"2.0","id":7,"method":"ping"}\n')
+            server.stdin.flush()
+            assert any(json.loads(line).get("id") == 7 for line in server.stdout)
+        assert server.communicate()[1].count(b"longer than 64 MiB") == 2
 
 
 def test_otlp_requests():
