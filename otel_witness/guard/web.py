@@ -29,7 +29,9 @@ class Endpoint:
         if not usable:
             raise UsageError(f"{what} must be an http:// or https:// URL")
         self._httpx = require("httpx", "guard")
-        self._url, self._headers = url, {"Content-Type": "application/json", **headers}
+        # A compressed reply would be unpacked whole before its size could be checked.
+        plain = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        self._url, self._headers = url, {**plain, **headers}
         # A proxy's loopback is not ours, and the call is no business of the proxy's.
         self._may_proxy = parts.hostname not in ("localhost", "127.0.0.1", "::1")
         self._clients: dict[int, Any] = {}
@@ -39,7 +41,7 @@ class Endpoint:
         with self._client().stream(
             "POST", self._url, content=encode_payload(body), timeout=timeout
         ) as reply:
-            for chunk in reply.iter_bytes():
+            for chunk in reply.iter_raw():
                 data += chunk
                 if len(data) > MAX_REPLY_BYTES:
                     raise BadReply(f"the reply is larger than {MAX_REPLY_BYTES >> 20} MiB")

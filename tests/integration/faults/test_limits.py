@@ -22,6 +22,7 @@ from tests.dossier.helpers import key_of, repack
 from tests.integration.faults.capped import FAR, MIB, cap, capped, sparse
 from tests.otlp.support import JSON, as_json, serving, tool
 from tests.support import CLI, calls, record_runs, records
+from tests.witness.helpers import scripted
 
 HOOK = [str(Path(sys.executable).with_name("otel-witness-hook")), "--idle", "0"]
 SEGMENT = "journals/shop/records/000000000000.jsonl"
@@ -267,3 +268,32 @@ def test_a_request_to_a_witness(home):
             assert post(b"old 0\n" + note) == 200
         finally:
             server.kill()
+
+
+@pytest.mark.parametrize("size", [8 * MIB + 1, 200 * MIB])
+def test_a_witness_answer(size, tmp_path):
+    with scripted(lambda path, body: (200, bytes(size), {})) as url:
+        (tmp_path / "trust").write_text(f"{witnesses(1).strip()} {url}\nquorum w0\n")
+        status, output = capped("witness", "submit", "--trust", tmp_path / "trust")
+    assert (status, "larger than" in output) == (5, True), output
+
+
+@pytest.mark.parametrize(
+    ("size", "layers", "cause"),
+    [(1, 0, "larger than 1 MiB"), (200, 0, "larger than 1 MiB"), (200, 2, "not JSON")],
+)
+def test_the_reply_of_a_judge_or_approver(size, layers, cause):
+    reply, headers = bytes(size * MIB + 1), {"Content-Encoding": "gzip, gzip"} if layers else {}
+    for _ in range(layers):
+        reply = gzip.compress(reply, 1)
+    program = """
+        import sys
+        from otel_witness.guard.web import BadReply, Endpoint
+
+        try:
+            Endpoint(sys.argv[1], "it").post({}, 60)
+        except BadReply as error:
+            print(error)
+    """
+    with scripted(lambda path, body: (200, reply, headers)) as url:
+        assert cause in capped("-c", textwrap.dedent(program), url, program=[sys.executable])[1]
