@@ -66,7 +66,7 @@ def chart(bars):
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="660" height="{bottom + 12}" '
         'font-family="sans-serif" font-size="13"><rect width="100%" height="100%" fill="#fff"/>',
-        '<text x="10" y="20" font-weight="bold">Our cost over witness-log\'s. Shorter is faster.</text>',
+        '<text x="10" y="20" font-weight="bold">Our cost over witness-log’s; less is better</text>',
     ]
     for mark, label in (0.5, "half"), (1, "equal"):
         x = left + mark * scale

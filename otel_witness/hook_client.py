@@ -136,7 +136,7 @@ def _ask_helper(event: bytes, idle: float) -> bytes:
         for _ in range(3):
             if reply := _exchange(_connect(address, idle), event):
                 return reply
-    except (OSError, NotImplementedError):
+    except OSError:
         pass
     return b""
 
@@ -208,7 +208,6 @@ def _start_helper(address: str, idle: float) -> bool:
             [*command, str(place), str(listener.fileno()), str(idle)],
             {**os.environ, "HOOK_HELPER_SOCKET": address},
             file_actions=[(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)],
-            setsid=True,
         )
         os.write(place, b"%-10d\n" % pid)
         return True

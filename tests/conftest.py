@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -19,6 +20,8 @@ def home(tmp_path, monkeypatch):
     if WitnessSpanProcessor.newest is not None:
         WitnessSpanProcessor.newest.shutdown()
     WitnessSpanProcessor.newest, WitnessSpanProcessor.defaults = None, (None, {})
+    if gate := sys.modules.get("otel_witness.guard.gate"):
+        gate.JUDGED_TOOLS.clear()
 
 
 def _fail_if_skipped(report):

@@ -10,3 +10,10 @@ done
 environment sdk-newest -e ".[test]"
 uv pip install --quiet --python "$BIN/python" --upgrade opentelemetry-sdk
 "$BIN/pytest" -q tests/spans tests/live
+
+# The newest Python that we support. Everything above runs on `python3`, which should be the oldest.
+newest="$CACHE/python-3.14"
+[ -x "$newest/bin/python" ] || micromamba create --quiet --yes --override-channels \
+  --channel conda-forge --prefix "$newest" python=3.14
+PYTHON="$newest/bin/python" environment newest -e ".[all,test]"
+"$BIN/pytest" -q

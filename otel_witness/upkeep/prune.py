@@ -109,7 +109,8 @@ def _prune(
     journal.seal()
     files.sync_folder(place.public)  # an older checkpoint would not cover the stand-ins
     for first, _, _ in due:
-        place.segment(first).unlink()
+        with journal.locked():  # a writer that is opening the journal may hold an older checkpoint
+            place.segment(first).unlink()
         files.sync_folder(place.public / RECORDS)
     kept = vault_segment_name(due[-1][1] if due else part.spans[0][0])
     for file in place.vault.glob("*.vault"):

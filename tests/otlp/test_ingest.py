@@ -79,7 +79,7 @@ def test_parents_may_be_in_an_earlier_file(tmp_path):
         (as_json(run(2))[:300], "not an OTLP request in JSON"),
         (b'{"name": "from the console exporter"}', "no resourceSpans"),
         (b'{"resourceSpans": 3}', "$.resourceSpans"),
-        (b'{"a":' * 100_000 + b"1" + b"}" * 100_000, "nested too deep"),
+        (b'{"a":' * 2_000_000 + b"1" + b"}" * 2_000_000, "nested too deep"),
         (b'{"resourceSpans": [], "x": "\xff"', "not an OTLP request in JSON"),
         (as_json([tool(2, 0, "x", 1, 2, traceId="xyz")]), "not hexadecimal"),
         (as_json([tool(2, 0, "x", 1, 2, traceId="0" * 32)]), "all zeros"),

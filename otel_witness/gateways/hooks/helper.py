@@ -145,6 +145,7 @@ def main() -> None:
         if fd > 2 and fd not in (place, listening):
             with suppress(OSError):
                 os.close(fd)
+    os.setsid()  # here, because not every build of Python can do it while spawning
     os.chdir("/")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     serve(socket.socket(fileno=listening), os.environ.pop("HOOK_HELPER_SOCKET"), idle)
