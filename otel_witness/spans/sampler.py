@@ -16,7 +16,7 @@ from opentelemetry.trace import Link, SpanKind, TraceState
 from otel_witness.spans import dialects, sdk
 from otel_witness.spans.view import Attributes, Span
 
-_DROP = Decision.DROP
+_DROP, _MERGES = Decision.DROP, sdk.MERGES_ATTRIBUTES
 
 
 class Watcher(Protocol):
@@ -69,17 +69,11 @@ class AuditSampler(Sampler):
             ):
                 self._leave_note(attributes, private=True)
                 return SamplingResult(Decision.RECORD_ONLY, attributes, result.trace_state)
-        elif (
-            attributes
-            and (len(attributes) > self._limit or self._is_stripped(result, attributes))
-            and dialects.may_matter(name, attributes)
-        ):
-            self._leave_note(attributes, private=False)
+        elif attributes:
+            room = self._limit if _MERGES else min(self._limit, len(result.attributes))
+            if len(attributes) > room and dialects.may_matter(name, attributes):
+                self._leave_note(attributes, private=False)
         return result
-
-    @staticmethod
-    def _is_stripped(result: SamplingResult, attributes: Attributes) -> bool:
-        return not sdk.MERGES_ATTRIBUTES and len(result.attributes) < len(attributes)
 
     @staticmethod
     def _is_agentic(name: str, attributes: Attributes | None) -> bool:
