@@ -4,6 +4,7 @@ A record is *written* when `append` returns, and then survives a kill. It is *se
 covered by a signed checkpoint) when `seal` returns, or by itself within 100 ms.
 """
 
+import atexit
 import logging
 import os
 import struct
@@ -256,6 +257,8 @@ class Journal:
         with self._sealing:
             try:
                 if self._failure is None and (self._head is not None or self._unsealed):
+                    with self.locked():  # catches up, so that what others left is signed too
+                        pass
                     self.seal()
             finally:
                 with self._mutex:
@@ -270,4 +273,12 @@ def _after_fork() -> None:
         journal._start_afresh()
 
 
+def _close_all() -> None:
+    """This also signs what a forked child wrote last, as one that leaves by os._exit cannot."""
+    for journal in list(_open):
+        with suppress(Exception):
+            journal.close()
+
+
 os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_close_all)

@@ -111,3 +111,20 @@ def test_a_process_that_ends_on_a_full_disk_leaves_a_gap_for_the_next():
     (gap,) = records("gap")
     assert (gap["reason"], gap["count"]) == ("ended", 22 - written)
     assert verify().verdict == "incomplete"
+
+
+def test_a_parent_signs_at_exit_what_its_child_left():
+    python("""
+        import os, otel_witness
+        work = otel_witness.step(abs)
+        work(1)
+        otel_witness.WitnessSpanProcessor.newest.force_flush()
+        if not (child := os.fork()):
+            otel_witness.journal.background.DELAY = 600
+            work(2)
+            os._exit(0)
+        os.waitpid(child, 0)
+        otel_witness.journal.background._worker.reset()  # nothing of its own is due
+    """)
+    (report,) = verify().journals
+    assert report.signed == report.records == 5
