@@ -42,7 +42,8 @@ def _frames(stream: "BufferedReader[Any]") -> Iterator[Message]:
     for number in count(1):
         if not (prefix := stream.read(4)):
             return
-        if (size := int.from_bytes(prefix)) > MAX_MESSAGE_BYTES:
+        # No exporter writes an empty message, and a hole of zeros would be millions of them.
+        if (size := int.from_bytes(prefix)) > MAX_MESSAGE_BYTES or prefix == bytes(4):
             raise Malformed(f"message {number} has no valid length before it")
         body = stream.read(size)
         if len(prefix) < 4 or len(body) < size:

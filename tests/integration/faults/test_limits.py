@@ -54,6 +54,7 @@ def just_and_far(limit):
             2,
             "no valid length",
         ),
+        ("ingest", 4, b"", 2, "no valid length"),
         ("hook install codex --write --file", 16 * MIB, b"", 2, "at most 16 MiB"),
     ],
 )
