@@ -107,6 +107,7 @@ def serve(listen: str, keys: tuple[str, ...], name: str | None, max_journals: in
     from otel_witness.extras import require
 
     require("aiohttp", "server")
+    from otel_witness.addresses import Address
     from otel_witness.audit.inputs import log_keys
     from otel_witness.witness import server
     from otel_witness.witness.notary import Notary
@@ -114,8 +115,7 @@ def serve(listen: str, keys: tuple[str, ...], name: str | None, max_journals: in
 
     logs = log_keys(keys)
     with closing(Store(find_home(), name)) as store, server.listen(listen) as listener:
-        vkey, (host, port) = store.cosigners[0].key, listener.getsockname()[:2]
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        vkey, url = store.cosigners[0].key, f"http://{Address(*listener.getsockname()[:2])}"
         click.echo(f"Listening on {url}. A trust policy names this witness so:")
         click.echo(f"witness {vkey.name} {vkey} {url}")
         server.serve(Notary(store, logs, max_journals), listener)

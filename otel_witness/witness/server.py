@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from otel_witness.errors import StorageError, UsageError
+from otel_witness.addresses import Address
+from otel_witness.errors import StorageError
 from otel_witness.witness.notary import Notary, Refusal
 
 MAX_REQUEST_BYTES = 128 << 10
@@ -85,12 +86,9 @@ def application(notary: Notary) -> web.Application:
 
 
 def listen(address: str) -> socket.socket:
-    """HOST:PORT, or a port alone for loopback. Port 0 takes any that is free."""
-    host, _, port = address.strip().removeprefix("http://").rpartition(":")
-    if not port.isdecimal() or int(port) > 65535:
-        raise UsageError(f"{address!r} is not an address such as 127.0.0.1:7380")
+    host, port = Address.parse(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host.strip("[]") or "127.0.0.1", int(port)), family=family)
+    return socket.create_server((host, port), family=family)
 
 
 def serve(notary: Notary, listener: socket.socket) -> None:

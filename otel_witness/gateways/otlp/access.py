@@ -7,15 +7,8 @@ import ssl
 from pathlib import Path
 from typing import NamedTuple
 
+from otel_witness.addresses import Address
 from otel_witness.errors import UsageError
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 class Access(NamedTuple):
@@ -37,11 +30,8 @@ class Access(NamedTuple):
 
     def address(self, text: str) -> Address:
         """Resolves HOST:PORT. Raises UsageError if it would be open to strangers."""
-        host, colon, port = text.strip().removeprefix("http://").rstrip("/").rpartition(":")
-        if not port.isdecimal() or int(port) > 65535:
-            raise UsageError(f"{text!r} is not an address: write HOST:PORT, as in 127.0.0.1:4318")
+        host, port = Address.parse(text)
         try:
-            host = host.strip("[]") if colon and host else "127.0.0.1"
             found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
             raise UsageError(f"the host of {text!r} is not known: {error}") from None
@@ -49,7 +39,7 @@ class Access(NamedTuple):
         if not (self.token or self.client_ca or ipaddress.ip_address(host).is_loopback):
             hint = "set OTEL_WITNESS_TOKEN, or give --client-ca"
             raise UsageError(f"{text} is not loopback, so senders must prove who they are: {hint}")
-        return Address(host, int(port))
+        return Address(host, port)
 
     def tls(self) -> ssl.SSLContext | None:
         if self.certificate is None or self.key is None:

@@ -5,9 +5,10 @@ from typing import Any
 
 import grpc
 
+from otel_witness.addresses import Address
 from otel_witness.errors import UsageError, WitnessError
 from otel_witness.gateways.otlp import from_protobuf, replies
-from otel_witness.gateways.otlp.access import Access, Address
+from otel_witness.gateways.otlp.access import Access
 from otel_witness.gateways.otlp.batch import MAX_REQUEST_BYTES, Malformed
 from otel_witness.gateways.otlp.receiver import Overloaded, Receiver
 

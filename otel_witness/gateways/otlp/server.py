@@ -8,9 +8,10 @@ from contextlib import AsyncExitStack, closing
 
 from aiohttp import web
 
+from otel_witness.addresses import Address
 from otel_witness.errors import UsageError
 from otel_witness.extras import require
-from otel_witness.gateways.otlp.access import Access, Address
+from otel_witness.gateways.otlp.access import Access
 from otel_witness.gateways.otlp.batch import collect_less_often
 from otel_witness.gateways.otlp.over_http import build_app
 from otel_witness.gateways.otlp.receiver import Receiver
