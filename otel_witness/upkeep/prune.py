@@ -66,8 +66,9 @@ def _prune(
 ) -> None:
     place = journal.place
     journal.seal()
-    if before is not None and archived is None and not dry_run:
-        _end_segment_if_expired(journal, before)
+    is_ending = before is not None and archived is None and _is_idle_since(journal, before)
+    if is_ending and not dry_run:
+        _end_segment(journal)
     part = SignedPart(place)
     name = remote_name(place, journal.origin)
     copies = [open_url(url) / "journals" / name for url in known_archives(place.home)]
@@ -75,26 +76,30 @@ def _prune(
     required = open_url(archived) if archived else None
     if required is not None:
         copies.append(required / "journals" / name)
-    closed = [span for span in part.spans if span[1] in part.tree.segments.firsts]
     cosigned, due = Cosigned(place.public).kept, []
-    for first, end in closed:
-        data = part.read(first, end)
+    for first, signed in part.spans:
+        is_open = signed not in part.tree.segments.firsts
+        if is_open and not (is_ending and dry_run):
+            break
+        data = part.read(first, signed)
+        end = signed + is_open  # with the record that would end it, which nobody else has yet
         if before is not None and not _is_expired(data, before):
             break
-        if cosigned and cosigned[-1].size <= end:  # a witness could never be given a proof again
-            result.stopped = f"witnesses have not cosigned past record {end}: run `witness submit`"
+        if cosigned and cosigned[-1].size < end:  # a witness could never be given a proof again
+            result.stopped = f"no witness has cosigned record {end - 1}: run `witness submit`"
             break
-        lacking = (c for c in copies if not (c / RECORDS / segment_name(first)).holds(data))
+        segment = segment_name(first)
+        lacking = (c for c in copies if is_open or not (c / RECORDS / segment).holds(data))
         if (behind := next(lacking, None)) is not None:
             hint = f"archive it first, or take that address out of {list_file(place.home)}"
             result.stopped = f"records from {first} on are not yet in {behind}: {hint}"
             break
-        due.append((first, end, Range.read(part.tree.node, end)))
-    result.segments, result.records = len(due), sum(end - first for first, end, _ in due)
+        due.append((first, end))
+    result.segments, result.records = len(due), sum(end - first for first, end in due)
     if dry_run:
         return
     header = part.header
-    for _, end, removed in due:  # one record each, so that a crash between two removals is no loss
+    for _, end in due:  # one record each, so that a crash between two removals is no loss
         stand_in = attestation(
             "prune",
             format=header.format,
@@ -103,12 +108,12 @@ def _prune(
             name=header.name,
             reason="expired" if archived is None else "archived",
             first=end,
-            frontier=[digest.hex() for digest in removed.hashes],
+            frontier=[digest.hex() for digest in Range.read(part.tree.node, end).hashes],
         )
         journal.append(stand_in, b"{}")
     journal.seal()
     files.sync_folder(place.public)  # an older checkpoint would not cover the stand-ins
-    for first, _, _ in due:
+    for first, _ in due:
         with journal.locked():  # a writer that is opening the journal may hold an older checkpoint
             place.segment(first).unlink()
         files.sync_folder(place.public / RECORDS)
@@ -125,13 +130,16 @@ def _is_expired(data: bytes, before: int) -> bool:
     return all(record.time_us < before or record.event == "prune" for record in records)
 
 
-def _end_segment_if_expired(journal: Journal, before: int) -> None:
-    """A journal that nobody writes to any more would otherwise keep its last segment for ever."""
+def _is_idle_since(journal: Journal, before: int) -> bool:
     with journal.locked() as head:
         data = journal.place.segment(head.first).read_bytes()
     only_prunes = data.count(b'"event":"prune"') == data.count(b"\n")
-    if not only_prunes and _is_expired(data, before):
-        with journal.locked() as head:
-            head.attest(attestation("prune", reason="segment_end"), {})
-            head.roll()
-        journal.seal()
+    return not only_prunes and _is_expired(data, before)
+
+
+def _end_segment(journal: Journal) -> None:
+    """A journal that nobody writes to any more would otherwise keep its last segment for ever."""
+    with journal.locked() as head:
+        head.attest(attestation("prune", reason="segment_end"), {})
+        head.roll()
+    journal.seal()

@@ -317,3 +317,17 @@ def test_a_dossier_keeps_its_witnesses_and_its_revocation(world):
         report = world.verify("--ask-witnesses", path=path)
         assert (report["verdict"], report["rollback_checked"]) == ("witnessed", True), report
         assert report["journals"][0]["revoked_at"] and not report["missing_checked"]
+
+
+def test_an_idle_journal_can_be_pruned_and_is_witnessed_afterwards(world):
+    world.witness()
+    record_runs()
+    world.submit()
+    for option in ["--dry-run"], []:
+        assert "run `witness submit`" in cli("prune", "--before", "0s", *option).stdout
+    world.submit()
+    assert "removed 1 segment(s)" in cli("prune", "--before", "0s").stdout
+    record_runs()
+    assert world.submit()[0] == 0
+    report = world.verify("--ask-witnesses")
+    assert (report["verdict"], report["rollback_checked"]) == ("witnessed", True)
