@@ -39,8 +39,8 @@ class Past:
             self.report.lower("diverged", what)
             return
         if size < self.contents.first:
-            note = f"The checkpoint of size {size} covers only records since pruned."
-            self.report.notes.append(note)
+            what = f"the checkpoint given, of size {size}, covers only records since pruned"
+            self.report.lower("incomplete", f"{what}: compare it with the archive")
             return
         self.report.rollback_checked = True
         if self.admit(saved, "saved"):

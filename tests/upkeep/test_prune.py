@@ -74,3 +74,20 @@ def test_an_idle_journal_expires_whole_and_only_once(home):
     record_runs(50)
     record_runs()
     assert [(j.verdict, j.calls) for j in verify().journals] == [("valid", 102)]
+
+
+def test_a_dry_run_counts_the_last_segment_of_an_idle_journal():
+    record_runs()
+    planned = cli("prune", "--before", "0s", "--dry-run").stdout
+    assert len(records()) == 6
+    assert planned.replace("would remove", "removed") == cli("prune", "--before", "0s").stdout
+    assert "1 segment(s) of 8 records" in planned
+
+
+def test_a_saved_checkpoint_of_pruned_records_is_not_taken_as_checked(home, tmp_path):
+    """The key's holder could otherwise rewrite the past, and prune past what an auditor saw."""
+    record_runs()
+    saved = shutil.copy(home / "journals/shop/checkpoint", tmp_path)
+    cli("prune", "--before", "0s")
+    result = cli("verify", "--checkpoint", saved)
+    assert (result.exit_code, "since pruned" in result.stdout) == (4, True)
