@@ -1,6 +1,7 @@
 """`otel-witness key`."""
 
 import sys
+from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -108,15 +109,18 @@ def revoke(
     key, that is rotated too.
     """
     from otel_witness.audit.findings import moment
+    from otel_witness.audit.output import whole_file
     from otel_witness.upkeep.rotate import revocation_file, revoke, rotate
 
     home = find_home()
-    revocation = revoke(key, since=since, reason=reason)
+    with ExitStack() as stack:  # a file that cannot be written is refused before it is too late
+        copy = stack.enter_context(whole_file(out, private=False)) if out else None
+        revocation = revoke(key, since=since, reason=reason)
+        if copy is not None:
+            copy.write(bytes(revocation.note))
     in_use = public_vkey(current_signer(home)) == revocation.key
     rotation = rotate() if in_use and key_from_environment() is None else None
     file = revocation_file(home, revocation)
-    if out:
-        Path(out).write_bytes(bytes(revocation.note))
     if as_json:
         found = {"key": str(revocation.key), "time": revocation.time, "file": str(file)}
         print_json(found | {"rotation": rotation})

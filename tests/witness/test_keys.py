@@ -231,3 +231,10 @@ def test_wrong_usage_changes_nothing(world, arguments, message):
     done = cli("key", *arguments)
     assert (done.exit_code, message in done.stderr) == (2, True)
     assert verdicts(verify()) == {"shop": "valid"}
+
+
+def test_nothing_is_revoked_if_the_statement_cannot_be_written(tmp_path):
+    record_runs()
+    result = cli("key", "revoke", "--out", tmp_path / "absent/revoked.note")
+    assert (result.exit_code, "there is no folder" in result.stderr) == (2, True)
+    assert cli("verify").exit_code == 0
