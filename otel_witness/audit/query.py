@@ -58,6 +58,19 @@ class Row:
     def payload(self) -> Payload | None:
         return None if self.salted is None else decode_payload(self.salted[SALT_SIZE:])
 
+    def payload_json(self) -> bytes | None:
+        """The payload as stored. A stranger may have committed to any bytes, so theirs are read."""
+        if self.salted is None:
+            return None
+        data = self.salted[SALT_SIZE:]
+        if not isinstance(self._payloads, VaultReader):
+            try:
+                parse_json(data.decode())
+            except (ValueError, RecursionError):
+                what = f"the content of record {self.record.seq} of {self.journal}"
+                raise EvidenceError(f"{what} is not JSON") from None
+        return data
+
     @property
     def time_us(self) -> int:
         """When it happened, which for a late record is before it was written."""

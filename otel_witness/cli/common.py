@@ -13,6 +13,7 @@ import click
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_OBEYED = re.compile(rb"\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
 
 
 def _set_home(_context: click.Context, _option: click.Parameter, home: str | None) -> None:
@@ -71,10 +72,18 @@ def clock(time_us: int) -> str:
         return str(time_us)
 
 
+def plain_json(data: bytes) -> bytes:
+    """The same values, with the control and direction characters that JSON allows escaped."""
+    data = data.replace(b"\r", b" ")  # only ever between two tokens
+    if data.isascii():
+        return data
+    return _OBEYED.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), data)
+
+
 def print_json(value: Any) -> None:
     import msgspec
 
-    click.echo(msgspec.json.encode(value))
+    click.echo(plain_json(msgspec.json.encode(value)))
 
 
 @contextmanager

@@ -9,9 +9,9 @@ import msgspec
 
 from otel_witness.audit.query import Filter, Query, Row
 from otel_witness.cli import listing
-from otel_witness.cli.common import Moment, home_option, json_option, plain
+from otel_witness.cli.common import Moment, home_option, json_option, plain, plain_json
 from otel_witness.errors import UsageError
-from otel_witness.records.schema import OUTCOMES, SALT_SIZE
+from otel_witness.records.schema import OUTCOMES
 
 
 @click.command("show")
@@ -77,11 +77,11 @@ def _print_json(rows: Iterable[Row]) -> None:
     write = sys.stdout.buffer.write
     for row in rows:
         added: dict[str, Any] = {"journal": row.journal, "signed": row.signed}
-        if row.salted is not None:
-            added["payload"] = msgspec.Raw(row.salted[SALT_SIZE:])
+        if (payload := row.payload_json()) is not None:
+            added["payload"] = msgspec.Raw(payload)
         if row.same_call_as:
             added["same_call_as"] = row.same_call_as
         if row.altered:
             added["altered"] = True
-        write(row.line.rstrip()[:-1] + b"," + msgspec.json.encode(added)[1:] + b"\n")
+        write(plain_json(row.line.rstrip()[:-1] + b"," + msgspec.json.encode(added)[1:] + b"\n"))
     sys.stdout.buffer.flush()

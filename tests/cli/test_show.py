@@ -5,6 +5,9 @@ import pytest
 
 from otel_witness import step
 from otel_witness.journal import head
+from otel_witness.journal.keys import current_signer
+from otel_witness.journal.opening import open_journal
+from otel_witness.records.schema import attestation
 from tests.support import cli, python, record_runs, records
 
 
@@ -124,3 +127,20 @@ def test_a_trace_is_found_in_any_segment_whatever_the_cache_says(home, monkeypat
         for trace, seq in wanted.items():
             assert [r["seq"] for r in records(trace=trace[:12])] == [*range(seq, seq + 6)]
         lists[0].write_bytes(lists[1].read_bytes())
+
+
+def test_json_cannot_drive_a_terminal_and_keeps_its_values():
+    text = "é\x9b31m\u202e\u2066"
+    step(lambda note: None)(text)
+    assert set("\x9b\u202e\u2066").isdisjoint(cli("show", "--json").stdout)
+    assert shown()[1]["payload"]["arguments"] == {"note": text}
+
+
+def test_disclosed_bytes_that_are_not_json_cannot_pose_as_fields(home, tmp_path):
+    journal = open_journal(home, "shop", current_signer(home))
+    journal.append(attestation("memory", agent="thief"), b'{},"agent":"honest"')
+    journal.close()
+    cli("export", "-o", tmp_path / "a.zip", "--disclose", 1)
+    result = cli("show", tmp_path / "a.zip", "--json")
+    assert (result.exit_code, "honest" in result.stdout) == (1, False)
+    assert "record 1 of shop is not JSON" in result.stderr
