@@ -58,9 +58,9 @@ def report(
 
 def _require_intact(path: StrPath | None, home: StrPath | None) -> None:
     """CSV carries no proof, so this is the last moment at which a change can be noticed."""
-    from otel_witness.audit.verifier import verify
+    from otel_witness.audit.verifier import check_intact
 
-    for journal in verify(path, home=home).journals:
+    for journal in check_intact(path, home):
         if journal.verdict in ("invalid", "diverged"):
             problem = journal.problems[0].message
             raise EvidenceError(f"{journal.journal} is {journal.verdict}: {problem}")

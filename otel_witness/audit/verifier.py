@@ -85,6 +85,13 @@ def verify(
     return Report(verdict, rollback_checked, calls, reports, missing_checked, selection)
 
 
+def check_intact(path: StrPath | None, home: StrPath | None) -> list[JournalReport]:
+    """Steps 1 to 6 alone: whether journals were changed, and not whether their keys are trusted."""
+    own_home = find_home(home)
+    task = _Task(Trust((), None, None, (), own_home), [], None, False, None, None)
+    return [_verify_journal(journal, task).report for journal in find_evidence(path, own_home)]
+
+
 def _is_collection(path: StrPath | None, journals: list[Evidence]) -> bool:
     """Whether `path` stands for all of an owner's journals, so that an absent one is missing."""
     if path is None:

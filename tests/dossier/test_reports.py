@@ -1,12 +1,13 @@
 """What needs no browser. tests/integration/report drives one."""
 
 import csv
+import re
 
 import pytest
 
 import otel_witness
 from tests.dossier.helpers import audit, run, shown
-from tests.support import agent_span, cli, record_runs, tool_span, traced
+from tests.support import ROOT, agent_span, cli, record_runs, tool_span, traced
 
 
 def rows(path):
@@ -62,3 +63,18 @@ def test_verify_and_show_read_a_page(home, tmp_path):
     for changed in (page.replace(b'"tool":"refund"', b'"tool":"refunt"', 1), page[:-100]):
         out.write_bytes(changed)
         assert audit(out, home)[0] == 1
+
+
+def test_csv_can_still_be_made_after_a_key_is_revoked(tmp_path):
+    record_runs()
+    run("key", "revoke", "--since", "1h")
+    run("report", "-o", tmp_path / "records.csv")
+    assert sum(row["event"] == "pre_tool_use" for row in rows(tmp_path / "records.csv")) == 2
+
+
+def test_the_page_has_words_for_every_event_of_the_format():
+    table = (ROOT / "docs/format.md").read_text().split("| Event |")[1].split("\n\n")[0]
+    events = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE)))
+    script = (ROOT / "otel_witness/audit/web/timeline.js").read_text()
+    assert "late_result" in events
+    assert [event for event in events if f'case "{event}":' not in script] == []

@@ -72,6 +72,9 @@ function phrase(record) {
     case "evaluation": return ["check", "A guard checked ", tool];
     case "approval": return ["check", "Approval was sought for ", tool];
     case "memory": return ["tool", agent, " used memory: ", make("code", "", record.operation)];
+    case "tool_definition":
+      return ["note", named(record.server, "A server"), ` ${record.reason} the tool `, tool];
+    case "late_result": return ["tool", "A result of ", tool, " came after its call had ended"];
     case "gap": return ["gap", `${record.count ?? "Some"} record(s) could not be kept${how}`];
     case "journal_open": return ["note", "The journal ", named(record.journal.name), ` began${how}`];
     case "erasure": return ["note", `The content of ${record.count} record(s) was erased`];
