@@ -230,7 +230,9 @@ class Extract:
             exact.discard(seq)
         if exact:
             where = "in the selection" if taken.selection else "among the signed records"
-            raise UsageError(f"record {min(exact)} cannot be disclosed: it is not {where}")
+            is_pruned = min(exact) < min(self.evidence.segments.firsts, default=0)
+            why = "it was pruned" if is_pruned else f"it is not {where}"
+            raise UsageError(f"record {min(exact)} cannot be disclosed: {why}")
 
     def _within(self, seqs: range) -> Iterable[int]:
         if self._seqs is None:

@@ -120,6 +120,7 @@ def test_a_pruned_journal_is_exported_whole(home, out, small_segments):
     run("export", "-o", out)
     assert audit(out, home)[0] == 0
     assert shown(out)[0]["seq"] == first
+    assert "it was pruned" in cli("export", "-o", out, "--disclose", first - 1).stderr
     run("export", "-o", out, "--since", "1h")
     assert audit(out, home)[0] == 0
 
