@@ -13,6 +13,7 @@ but a refusal, and a wrong setting at the first use.
 import time
 from collections.abc import Callable
 from contextvars import Token
+from copy import copy
 from os import urandom
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -34,7 +35,7 @@ from otel_witness.recording.events import (
     ModelTurn,
     Request,
 )
-from otel_witness.recording.pairing import announce
+from otel_witness.recording.pairing import announce, with_additions
 from otel_witness.records.schema import Outcome
 from otel_witness.spans import sdk
 from otel_witness.spans.processor import WitnessSpanProcessor
@@ -63,6 +64,13 @@ def model_asked(requests: list[Request], within: Activity | None = None) -> None
 def _is_left_over() -> bool:
     """Some instrumentations leave the finished span of an earlier run as the current one."""
     return getattr(trace.get_current_span(), "end_time", None) is not None
+
+
+def _is_for_another(earlier: Activity, activity: Activity) -> bool:
+    """A long-lived task keeps the context of the run that happened to start it."""
+    run = earlier.scope.run if earlier.scope is not None else earlier
+    user = activity.user_id
+    return run.ended and user is not None and str(user) != str(earlier.user_id)
 
 
 class Hook:
@@ -132,6 +140,8 @@ class Hook:
         parent = activity.parent or processor.tracker.enclosing(by_span)
         while type(parent) is Call and parent.ended and parent.name == activity.name:
             parent = parent.parent  # an earlier attempt in the same span
+        if parent is not None and parent.ended and _is_for_another(parent, activity):
+            parent = activity.parent = None
         if parent is None:
             activity.service = processor.outlook().service
             if activity.user_id is None:
@@ -178,6 +188,12 @@ class Hook:
                 return
             if tokens[1] is not None:
                 otel_context.detach(tokens[1])
+
+    def detach(self) -> Self:
+        """A hook that takes over the ending, for work that outlasts this one's block."""
+        heir = copy(self)
+        heir._tokens, self._owns = None, False
+        return heir
 
     def end(self, exception: BaseException | None = None) -> None:
         """Record the end. Only the first call counts."""
@@ -272,6 +288,8 @@ class ToolCall(Hook):
         if known is not None:
             if call.input is not UNSET and (not known.hooked or len(known.described_by) == 1):
                 known.input = call.input  # a guard judges what the body gets, not an earlier copy
+            elif known.judgement is not None:
+                known.input = with_additions(known.input, call.input)
             self.activity, self._owns = known, len(known.described_by) == 1
             known.stoppable = known.stoppable or call.stoppable
             return

@@ -6,6 +6,7 @@ describers and nothing in them disagrees.
 
 from collections import deque
 from contextvars import ContextVar
+from typing import Any
 
 from msgspec import UNSET
 
@@ -14,6 +15,9 @@ from otel_witness.recording.events import Activity, Agent, Call
 _NEIGHBOURS = 64
 _TOGETHER_US = 100_000
 _PREFIX_ENDS = "_-./:"
+_COMPARED_DEPTH = 6
+_NUMBERS = (int, float)
+_PLAIN = (str, int, float, bool, list, tuple, dict)
 
 ANNOUNCED: ContextVar[tuple[Call, ...]] = ContextVar("otel_witness_announced", default=())
 """Decisions that this task recorded ahead of their calls. Such a call adds no second decision."""
@@ -72,10 +76,29 @@ class Pairing:
             and not outer.ended
             and (outer.name, outer.workflow) == (agent.name, agent.workflow)
             and agent.described_by[0] not in outer.described_by
+            and not _is_another_run(outer, agent)
         ):
             outer.described_by += agent.described_by
+            if outer.input is UNSET:
+                outer.input = agent.input
             return outer
         return None
+
+
+def with_additions(outer: Any, inner: Any) -> Any:
+    """A call's arguments, with the data that an inner hook adds, but no framework's objects."""
+    if type(outer) is not dict or type(inner) is not dict:
+        return outer
+    return outer | {name: value for name, value in inner.items() if type(value) in _PLAIN}
+
+
+def _is_another_run(outer: Agent, inner: Agent) -> bool:
+    """Two hooks are two pieces of code, and the inner one's user or prompt must not be lost."""
+    if not (outer.hooked and inner.hooked):
+        return _users_differ(outer, inner)
+    if inner.user_id is not None and str(inner.user_id) != str(outer.user_id):
+        return True
+    return type(inner.input) is str and outer.input is not UNSET and outer.input != inner.input
 
 
 def _is_nested_twin(outer: Call, inner: Call) -> bool:
@@ -83,13 +106,19 @@ def _is_nested_twin(outer: Call, inner: Call) -> bool:
         return False
     if outer.call_id and inner.call_id:
         return outer.call_id == inner.call_id
-    return inner.described_by[0] not in outer.described_by and not _arguments_differ(outer, inner)
+    if inner.described_by[0] in outer.described_by or _arguments_differ(outer, inner):
+        return False
+    one, other = outer.input, inner.input  # a tool that only passes a call on keeps its names
+    unrelated = type(one) is dict and type(other) is dict and one.keys().isdisjoint(other)
+    return not (inner.mcp and unrelated and one and other)
 
 
 def _fulfils(announced: Call, call: Call) -> bool:
     return (
         not (announced.ended or announced.described_by)
         and announced.name == call.name
+        and not (announced.scope is not None and announced.scope.run.ended)
+        and not _users_differ(announced, call)
         and not _arguments_differ(announced, call)
     )
 
@@ -102,7 +131,7 @@ def _is_twin_beside(first: Call, second: Call) -> bool:
     began, begins = first.started_us or 0, second.started_us or 0
     if (second.ended_us or began) < began:
         return False
-    if _arguments_differ(first, second) or _encloses(first, second):
+    if _arguments_differ(first, second) or _encloses(first, second) or _users_differ(first, second):
         return False
     same_trace, together = first.trace_id == second.trace_id, abs(begins - began) < _TOGETHER_US
     if first.call_id and second.call_id:
@@ -125,13 +154,29 @@ def _same_tool(outer: Call, inner: Call) -> bool:
     return outer.name[-len(inner.name) - 1] in _PREFIX_ENDS
 
 
+def _users_differ(recorded: Activity, new: Activity) -> bool:
+    user = new.user_id
+    if user is None and new.parent is not None:
+        user = new.parent.user_id
+    return user is not None and recorded.user_id is not None and str(user) != str(recorded.user_id)
+
+
 def _arguments_differ(first: Call, second: Call) -> bool:
+    return type(first.input) is dict and _contradicts(first.input, second.input, _COMPARED_DEPTH)
+
+
+def _contradicts(one: Any, other: Any, depth: int) -> bool:
     """Frameworks fill in defaults and coerce types, so only a plain contradiction counts."""
-    one, other = first.input, second.input
-    if type(one) is not dict or type(other) is not dict:
+    kind = type(one)
+    if one is other or not depth:
         return False
-    return any(
-        type(value) is type(other[name]) and value != other[name]
-        for name, value in one.items()
-        if name in other and isinstance(value, str | int | float)
-    )
+    if kind in _NUMBERS and type(other) in _NUMBERS:
+        return bool(one < other or one > other)  # NaN contradicts nothing
+    if kind is not type(other):
+        return False
+    if kind is dict:
+        return any(_contradicts(one[key], other[key], depth - 1) for key in one.keys() & other)
+    if kind is list:
+        pairs = zip(one, other, strict=False)
+        return len(one) != len(other) or any(_contradicts(*pair, depth - 1) for pair in pairs)
+    return isinstance(one, str | int | float) and one != other
