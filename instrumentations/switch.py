@@ -11,7 +11,7 @@ import wrapt
 from otel_witness.instrumentations.catalog import FRAMEWORKS, Framework
 from otel_witness.instrumentations.patches import Patches
 from otel_witness.journal.layout import StrPath
-from otel_witness.live import auto
+from otel_witness.live import auto, children
 from otel_witness.settings import Options
 
 _log = logging.getLogger("otel_witness")
@@ -27,12 +27,18 @@ def instrument(home: StrPath | None = None, **options: Unpack[Options]) -> None:
 
     Takes the options of WitnessSpanProcessor.
     """
-    auto.start(home, **options)
+    processor = auto.start(home, **options)
+    settings = processor.settings
+    paths = {"home": settings.home, "rules": settings.rules, "trust": settings.trust}
+    children.pass_on(
+        instrument, processor.defaults[1] | processor.by_hand[1] | dict(options) | paths
+    )
     enable_all()
 
 
 def uninstrument() -> None:
     """Take the hooks off every framework. Spans are still recorded."""
+    children.stop()
     for framework in FRAMEWORKS:
         disable(framework)
 

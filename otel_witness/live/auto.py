@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import wrapt
 
-from otel_witness.journal.layout import StrPath
+from otel_witness.journal.layout import StrPath, find_home
 from otel_witness.settings import Options
 
 if TYPE_CHECKING:
@@ -34,18 +34,30 @@ def processor() -> "WitnessSpanProcessor":
 
 def start(home: StrPath | None = None, **options: Unpack[Options]) -> "WitnessSpanProcessor":
     """Record every tracer provider, now and later. With no setting, any processor will serve."""
-    from otel_witness.spans.processor import WitnessSpanProcessor
-
     with _lock:
-        if home or options:
-            WitnessSpanProcessor.defaults = None, {}
-            chosen = WitnessSpanProcessor(home, **options)
-            WitnessSpanProcessor.defaults = home, dict(options)
-        else:
-            chosen = processor()
+        chosen = _configured(home, dict(options)) if home or options else processor()
         _use(chosen)
         watch()
         return chosen
+
+
+def _configured(home: StrPath | None, options: dict[str, Any]) -> "WitnessSpanProcessor":
+    """These replace the options of an earlier `instrument`, and add to those of a processor."""
+    from otel_witness.spans.processor import WitnessSpanProcessor
+
+    newest, earlier = WitnessSpanProcessor.newest, WitnessSpanProcessor.defaults
+    by_hand: tuple[StrPath | None, dict[str, Any]] = None, {}
+    if newest is not None and (not home or find_home(home) == newest.settings.home):
+        by_hand = newest.by_hand
+    given = {name: value for name, value in options.items() if value is not None}
+    WitnessSpanProcessor.defaults = home or by_hand[0], by_hand[1] | given
+    try:
+        chosen = WitnessSpanProcessor()
+    except BaseException:
+        WitnessSpanProcessor.defaults = earlier
+        raise
+    chosen.by_hand = by_hand
+    return chosen
 
 
 def watch() -> None:

@@ -1,6 +1,8 @@
 """The span processor: decisions as spans start, attestations as they end."""
 
 import logging
+import sys
+import traceback
 import weakref
 from typing import Any, ClassVar, NamedTuple, Unpack
 
@@ -32,7 +34,7 @@ class Outlook(NamedTuple):
     """The global provider if the processor is on it, else the first that it joined."""
     service: str | None
     has_listeners: bool
-    """A span that only our own processors would see is seldom worth making."""
+    """A span that only the processors of this home would see is seldom worth making."""
 
 
 class WitnessSpanProcessor(SpanProcessor):
@@ -50,6 +52,8 @@ class WitnessSpanProcessor(SpanProcessor):
         given = {name: value for name, value in options.items() if value is not None}
         inherited_home, inherited = self.defaults
         self.settings = read_settings(home or inherited_home, inherited | given)
+        self.by_hand = home, given
+        """What the program itself gave a processor, which `instrument` must not quietly drop."""
         self.recorder = build_recorder(self.settings)
         self.tracker = Tracker(self.recorder)
         self.providers: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
@@ -66,7 +70,10 @@ class WitnessSpanProcessor(SpanProcessor):
         """Processors of other homes go on recording from spans alone."""
         WitnessSpanProcessor.newest = self
         for other in _processors:
-            other.tracker.defers_to_hooks = other.settings.home == self.settings.home
+            same_home = other.tracker.defers_to_hooks = other.settings.home == self.settings.home
+            if same_home and other.automatic and not other.by_hand[1]:
+                # It is on providers that this one is not, where these options must hold too.
+                other.recorder = other.tracker.recorder = self.recorder
 
     def on_start(self, span: Any, parent_context: Context | None = None) -> None:
         try:
@@ -141,7 +148,9 @@ class WitnessSpanProcessor(SpanProcessor):
         """Call while handling an exception of our own, which must not reach the application."""
         self._faults += 1
         if self._faults == 1:
-            _log.exception("otel-witness could not read a span or a call")
+            kind, _, frames = sys.exc_info()  # its message may quote content
+            where = "".join(traceback.format_tb(frames))
+            _log.error("otel-witness could not read a span or a call: %r at\n%s", kind, where)
         self.recorder.destinations.choose(self.outlook().service, None).lose("fault")
 
     def outlook(self) -> Outlook:
@@ -154,7 +163,11 @@ class WitnessSpanProcessor(SpanProcessor):
                 found,
                 provider,
                 sdk.service_of(provider.resource) if provider else None,
-                not all(isinstance(other, WitnessSpanProcessor) for other in others),
+                not all(
+                    isinstance(other, WitnessSpanProcessor)
+                    and other.settings.home == self.settings.home
+                    for other in others
+                ),
             )
         return known
 
