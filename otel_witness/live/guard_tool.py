@@ -4,8 +4,8 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import aclosing
+from collections.abc import Callable, Generator
+from types import CoroutineType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from msgspec import UNSET
@@ -22,6 +22,7 @@ from otel_witness.live.hooks import ToolCall
 from otel_witness.live.manual import body_of, recorded
 from otel_witness.live.native import agent_framework, langchain
 from otel_witness.live.source import Source
+from otel_witness.live.streams import finish_awaiting, relay
 
 Tool = TypeVar("Tool")
 
@@ -92,7 +93,10 @@ class _Guarded:
             call = _JudgedCall(self, args, kwargs)
             try:
                 with call:
-                    result = call.result = self.function(*call.args, **call.kwargs)
+                    result = self.function(*call.args, **call.kwargs)
+                    if type(result) is CoroutineType:
+                        return finish_awaiting(call.detach(), result)
+                    call.result = result
             except GuardrailViolation:
                 if (result := call.refusal(sys._getframe().f_back)) is UNSET:
                     raise
@@ -111,10 +115,8 @@ class _Guarded:
         def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
             return (yield from self._stream(args, kwargs))
 
-        async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-            async with aclosing(self._stream(args, kwargs)) as items:
-                async for item in items:
-                    yield item
+        async def begin_async(*args: Any, **kwargs: Any) -> Any:
+            return self._stream(args, kwargs)
 
         body = body_of(self.function)
         chosen: Callable[..., Any] = plain
@@ -123,7 +125,7 @@ class _Guarded:
         elif inspect.isgeneratorfunction(body):
             chosen = generator
         elif inspect.isasyncgenfunction(body):
-            chosen = async_generator
+            chosen = relay(begin_async)
         _guarded[chosen] = self
         return functools.wraps(self.function)(chosen)
 

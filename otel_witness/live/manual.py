@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import aclosing
+from types import CoroutineType
 from typing import Any, TypeVar, cast, overload
 
 from msgspec import UNSET
@@ -12,12 +12,14 @@ from otel_witness.errors import UsageError
 from otel_witness.live.binding import binder
 from otel_witness.live.hooks import AgentRun, ToolCall
 from otel_witness.live.source import Source
-from otel_witness.live.streams import stream, stream_async
+from otel_witness.live.streams import finish_awaiting, relay, stream, stream_async
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 CallMaker = Callable[[tuple[Any, ...], dict[str, Any]], ToolCall]
 
 MAX_YIELDED = 100_000
+_REUSABLE = (dict, list, set, bytearray)
+"""A generator may change and yield one of these again."""
 
 _STEP = Source("step")
 _LOOP = Source("loop", reports_turns=False)
@@ -33,6 +35,8 @@ def step(function: Any = None, /, *, name: str | None = None, agent: str | None 
     """Record each call of a function, coroutine or generator as a tool call."""
     if function is None:
         return functools.partial(step, name=name, agent=agent)
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(step(name=name, agent=agent)(function.__func__))
     if not callable(function):
         raise UsageError("step takes a function; to name the tool, write @step(name=...)")
     tool = name or getattr(function, "__name__", type(function).__name__)
@@ -47,7 +51,10 @@ def recorded(function: Function, make_call: CallMaker) -> Function:
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         with make_call(args, kwargs) as call:
-            result = call.result = function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if type(result) is CoroutineType:  # an `async def` under a plain decorator
+                return finish_awaiting(call.detach(), result)
+            call.result = result
         return result
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
@@ -62,13 +69,10 @@ def recorded(function: Function, make_call: CallMaker) -> Function:
             yield from stream(call, functools.partial(function, *args, **kwargs), _keeper(call))
         )
 
-    async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+    async def begin_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         call = make_call(args, kwargs).start()
         await call.admit_async()
-        begin = functools.partial(function, *args, **kwargs)
-        async with aclosing(stream_async(call, begin, _keeper(call))) as items:
-            async for item in items:
-                yield item
+        return stream_async(call, functools.partial(function, *args, **kwargs), _keeper(call))
 
     wrapper: Callable[..., Any] = plain
     body = body_of(function)
@@ -77,7 +81,7 @@ def recorded(function: Function, make_call: CallMaker) -> Function:
     elif inspect.isgeneratorfunction(body):
         wrapper = generator
     elif inspect.isasyncgenfunction(body):
-        wrapper = async_generator
+        wrapper = relay(begin_async)
     return cast(Function, functools.wraps(function)(wrapper))
 
 
@@ -94,7 +98,7 @@ def _keeper(call: ToolCall) -> Callable[[Any], None]:
 
     def keep(item: Any) -> None:
         if len(items) < MAX_YIELDED:
-            items.append(item)
+            items.append(item.copy() if type(item) in _REUSABLE else item)
         else:
             call.activity.cut = ("result",)
 

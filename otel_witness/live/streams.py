@@ -4,7 +4,7 @@ A generator shares its consumer's context. Left alone, whatever the consumer did
 would count as part of the generator's run.
 """
 
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import suppress
 from typing import Any
 
@@ -71,6 +71,44 @@ def stream(
     except BaseException as error:
         hook.end(error)
         raise
+
+
+def relay(
+    begin: Callable[..., Awaitable[AsyncGenerator[Any, Any]]],
+) -> Callable[..., AsyncGenerator[Any, Any]]:
+    """An async generator function that acts as `yield from await begin(...)` would."""
+
+    async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        items = await begin(*args, **kwargs)
+        pending = items.asend(None)
+        while True:
+            try:
+                item = await pending
+            except StopAsyncIteration:
+                return
+            try:
+                pending = items.asend((yield item))
+            except GeneratorExit:
+                await items.aclose()
+                raise
+            except BaseException as thrown:
+                pending = items.athrow(thrown)
+
+    return async_generator
+
+
+async def finish_awaiting(hook: Hook, coroutine: Awaitable[Any]) -> Any:
+    """Run the coroutine that a plain function returned. `hook` ends as it does."""
+    hook.activate()
+    try:
+        result = hook.result = await coroutine
+    except BaseException as error:
+        hook.fail(error)
+        raise
+    finally:
+        hook.deactivate()
+        hook.end()
+    return result
 
 
 async def stream_async(

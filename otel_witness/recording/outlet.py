@@ -169,11 +169,12 @@ class Outlet:
         dropped = backlog.pop()
         self._bytes -= len(dropped.payload)
         if not backlog or backlog[-1].record.reason != "overflow":
-            _log.error("otel-witness is losing records of %r: its buffer is full", self.name)
             backlog.append(_Waiting(attestation("gap", reason="overflow", count=0), b"{}"))
             self._bytes += 2
         gap = backlog[-1].record
         gap.count = (gap.count or 0) + 1
+        if gap.count == 1:  # only now, as a logging handler may itself record something
+            _log.error("otel-witness is losing records of %r: its buffer is full", self.name)
         _count_loss("overflow", 1)
 
     def _retry(self) -> None:
