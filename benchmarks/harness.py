@@ -1,6 +1,6 @@
 """What every benchmark measures with.
 
-Each benchmark is a module that `python -m benchmarks.NAME [--quick]` runs, and that prints Markdown.
+Each is a module that prints Markdown when run as `python -m benchmarks.NAME [--quick]`.
 """
 
 import gc

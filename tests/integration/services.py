@@ -161,7 +161,7 @@ def kafka():
 
 @contextmanager
 def s3():
-    """An S3 server at `endpoint`, with no buckets. `env` holds the AWS_* variables that reach it."""
+    """An S3 server at `endpoint`, with no buckets. `env` has the AWS_* variables for it."""
     with _folder() as folder:
         ports = [free_port() for _ in range(8)]
         access_key, secret_key = "test-access-key", "test-secret-key"
