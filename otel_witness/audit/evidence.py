@@ -109,7 +109,7 @@ def find_evidence(path: StrPath | None, home: Path) -> list[Evidence]:
 
     Left out, it is `home`.
     """
-    if isinstance(path, str) and path.startswith("s3://"):
+    if isinstance(path, str) and path.lower().startswith("s3://"):
         from otel_witness.journal.remote import open_url
 
         remote = open_url(path)

@@ -74,6 +74,8 @@ def forget(
     )
     if bool(subject.seqs) + sum(way is not None for way in subject[1:]) != 1:
         raise UsageError("say what to forget in exactly one way: seq, user, conversation or before")
+    if subject.owner and not subject.owner[1].strip():  # as from an unset variable
+        raise UsageError("the user or conversation to forget is empty")
     root, result = find_home(home) if path is None else home_of(path), Forgotten()
     if not dry_run and (root / "held").is_dir():
         _write_out_held(root, result)
@@ -84,7 +86,7 @@ def forget(
     signers = [*map(load_signer, keys), *own_signers(find_home(home))]
     with alone(root), ExitStack() as cleanup:
         journals = [_Copies(place, signers, subject) for place in places(root)]
-        _add_archives(root, journals, signers, result)
+        archives = _add_archives(root, journals, signers, result)
         for reader in (reader for one in journals for reader in (one.local, *one.archived)):
             if reader.payloads is not None:
                 cleanup.callback(reader.payloads.close)
@@ -93,6 +95,8 @@ def forget(
                 _select(journal, subject, result)
         if subject.owner:
             _add_unowned(journals)
+        for archive in archives if subject.owner and path is None else ():
+            _report_strays(archive, journals, subject, signers, result)
         handoffs = set().union(*(journal.selection.handoffs for journal in journals))
         for journal in journals:
             for reader in (journal.local, *journal.archived) if handoffs else ():
@@ -117,7 +121,9 @@ def _write_out_held(home: Path, result: Forgotten) -> None:
 
 def _add_archives(
     home: Path, journals: list[_Copies], signers: list[Signer], result: Forgotten
-) -> None:
+) -> list[RemotePath]:
+    """Returns those that were reached."""
+    reached = []
     for url in known_archives(home):
         try:
             root = open_url(url)
@@ -128,29 +134,68 @@ def _add_archives(
                         Reader(Evidence(root / "journals" / name, folder), signers)
                     )
                     journal.vaults.append(folder)
+            reached.append(root)
         except (StorageError, UsageError) as error:
             result.problems.append(f"an archive was not reached: {error}")
+    return reached
+
+
+def _report_strays(
+    archive: RemotePath,
+    journals: list[_Copies],
+    subject: Subject,
+    signers: list[Signer],
+    result: Forgotten,
+) -> None:
+    """A journal that is no longer at home, or is a replica's, can take no erasure record here."""
+    at_home = {remote_name(journal.place, journal.local.origin) for journal in journals}
+    try:
+        for folder in (archive / "vault").iterdir():
+            if folder.name in at_home:
+                continue
+            reader = Reader(Evidence(archive / "journals" / folder.name, folder), signers)
+            if reader.payloads is not None:
+                with closing(reader.payloads):
+                    (found := Selection(subject)).search(reader)
+                if count := len(found.marks):
+                    result.problems.append(
+                        f"{folder} holds {count} matching record(s) of a journal that is not in "
+                        "this home: run `forget` where the journal is, or delete that folder"
+                    )
+    except StorageError as error:
+        result.problems.append(f"an archive was not searched: {error}")
 
 
 def _select(journal: _Copies, subject: Subject, result: Forgotten) -> None:
     name, selection = journal.place.name, journal.selection
     if journal.local.payloads is None:
         if any(journal.place.vault.glob("*.vault")):
-            result.problems.append(f"{name} was not searched: no key at hand opens its vault")
+            why = "no key at hand opens its vault"
+            why = why if journal.local.signed else "its checkpoint cannot be read"
+            result.problems.append(f"{name} was not searched: {why}")
         return
     segments = journal.local.evidence.segments
-    if subject.seqs and not journal.archived:
-        for seq in subject.seqs:
-            try:
-                segments.record(seq)
-            except EvidenceError:
-                raise UsageError(f"{name} has no record {seq}") from None
-    if pruned := min(segments.firsts, default=0):
-        for reader in journal.archived:
-            selection.search(reader, end=pruned)
+    pruned = min(segments.firsts, default=0)
+    for seq in subject.seqs:
+        if 0 <= seq < pruned:
+            continue  # its content is gone, or is in an archive
+        try:
+            segments.record(seq)
+        except EvidenceError:
+            raise UsageError(f"{name} has no record {seq}") from None
+    for reader in journal.archived if pruned else ():
+        selection.search(reader, end=pruned)
     selection.search(journal.local)
     if unsearched := selection.unsearched + journal.local.unreadable:
         result.problems.append(f"{unsearched} damaged record(s) of {name} could not be searched")
+    # Any other copy of a lost line, such as a dossier's, would still open its vault entry.
+    signed = journal.local.signed
+    lost = signed - min(vault.firsts(journal.place.vault), default=signed) - selection.read
+    if lost > journal.local.unreadable and not subject.seqs:
+        result.problems.append(
+            f"{lost} record(s) of {name} are missing, so their content could not be searched: "
+            f"restore them, or delete {journal.place.vault}"
+        )
 
 
 def _add_unowned(journals: list[_Copies]) -> None:

@@ -64,6 +64,8 @@ class Selection:
         """Their commitments: the other side of a handoff holds the same content."""
         self.traces: set[bytes] = set()
         self.unsearched = 0
+        self.read = 0
+        """How many signed records the latest search read."""
 
     def search(self, reader: Reader, end: int | None = None) -> None:
         """Add from one copy of the journal, up to record `end`."""
@@ -84,7 +86,7 @@ class Selection:
                 self._mark(row)
 
     def add_traces(self, reader: Reader, traces: set[bytes]) -> None:
-        """Add the records of these traces that name nobody."""
+        """Add the records of these traces, apart from those that name somebody else."""
         for part in reader.evidence.parts():
             for block in part:
                 if not traces.isdisjoint(TRACE_ID.findall(block)):
@@ -92,7 +94,7 @@ class Selection:
                         n for n in split_lines(block) if traces.intersection(TRACE_ID.findall(n))
                     )
                     for row in _rows_of(reader, list(lines)):
-                        if row.record.seq not in self.marks and self._owner_of(row) is None:
+                        if row.record.seq not in self.marks and self._owner_of(row) is not False:
                             self._mark(row)
 
     def _direct(self, reader: Reader, end: int | None) -> Iterator[Row]:
@@ -102,9 +104,11 @@ class Selection:
                 yield row
         if subject.seqs:
             return
+        self.read = 0
         for row in reader.rows(Filter(), None):
             if end is not None and row.record.seq >= end:
                 return
+            self.read += row.signed
             if subject.before_us is None:
                 if self._owner_of(row):
                     yield row

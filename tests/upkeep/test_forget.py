@@ -153,3 +153,43 @@ def test_another_services_records_of_the_same_trace():
         with tool_span(back, "look_up", {"n": 1}, context=context):
             pass
     assert forget(user="u").erased == {"back": 2, "front": 2}
+
+
+def test_a_run_is_followed_from_one_journal_into_another_that_names_the_same_user(home):
+    provider = traced(per_agent=True)
+    tracer = provider.get_tracer("test")
+    with (
+        agent_span(tracer, "triage", {"user.id": "ann"}),
+        agent_span(tracer, "billing"),
+        tool_span(tracer, "refund", {"card": "visa-4242"}),
+    ):
+        pass
+    provider.shutdown()
+    assert "visa-4242" in cli("show", "--json").stdout
+    assert forget(home / "journals/triage", user="ann").problems == []
+    assert "visa-4242" not in cli("show", "--json").stdout
+
+
+@pytest.mark.parametrize("lines_kept", [0, 7])
+def test_content_whose_records_were_lost_is_not_passed_over_in_silence(home, lines_kept):
+    record_runs(2)
+    segment = home / "journals/shop/records/000000000000.jsonl"
+    segment.write_bytes(b"".join(segment.read_bytes().splitlines(True)[:lines_kept]))
+    result = cli("forget", "--user", "u-1")
+    assert result.exit_code == 1
+    assert f"{13 - lines_kept} record(s) of shop are missing" in result.stderr
+    shutil.rmtree(home / "vault/shop")
+    assert cli("forget", "--user", "u-1").exit_code == 0
+
+
+def test_a_lost_checkpoint_is_named_as_the_cause(home):
+    record_runs()
+    (home / "journals/shop/checkpoint").unlink()
+    assert "checkpoint cannot be read" in forget(user="u-0").problems[0]
+
+
+def test_an_empty_name_is_refused_and_a_pruned_record_is_not():
+    record_runs()
+    assert cli("forget", "--user", "").exit_code == 2
+    cli("prune", "--before", "0s")
+    assert cli("forget", "--seq", 2).exit_code == 0

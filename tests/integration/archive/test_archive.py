@@ -133,3 +133,15 @@ def test_a_missing_bucket_is_named_and_not_remembered(bucket, home):
     result = cli("archive", "s3://no-such-bucket/x")
     assert (result.exit_code, "no-such-bucket" in result.stderr) == (2, True)
     assert not (home / "archives").exists()
+
+
+def test_forget_names_archived_content_of_a_journal_that_left_the_home(url, home):
+    record_runs(2)
+    record_runs(service="bank")
+    cli("archive", url, "--vault")
+    assert cli("forget", home / "journals/shop", "--seq", 999).exit_code == 2
+    shutil.rmtree(home / "journals/shop")
+    assert forget(user="nobody").problems == []
+    (problem,) = forget(user="u-1").problems
+    assert "holds 6 matching record(s)" in problem
+    assert verify(url.replace("s3:", "S3:")).verdict == "valid"
