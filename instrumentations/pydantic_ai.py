@@ -1,5 +1,6 @@
 """pydantic-ai. Its capabilities are set per agent, so the run and the tool manager are wrapped."""
 
+import re
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -31,7 +32,7 @@ from otel_witness.errors import GuardrailViolation
 from otel_witness.instrumentations.patches import Patches
 from otel_witness.live.hooks import AgentRun, ToolCall, safely
 from otel_witness.live.source import Source
-from otel_witness.recording.events import Request
+from otel_witness.recording.events import CURRENT, Request
 from otel_witness.spans.dialects.base import structured
 
 # Not a native scope: a call that a capability skips has a span that looks like success.
@@ -42,6 +43,9 @@ _TRACED = Source("pydantic-ai", has_spans=lambda: True)
 
 _CARRIERS = (ToolFailedError, ToolRetryError, ToolRetriesExceeded)
 """What the tool itself raised is the cause of these."""
+
+_MADE_UP = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f-]{21}")
+"""A run that is given no conversation id makes a UUID of version 7."""
 
 _runs: dict[int, "_Run"] = {}
 """By the identity of their message queue. One task may step several runs in turn."""
@@ -63,12 +67,16 @@ class _Run:
         self.state, self.key = state, id(state.pending_messages)
         self.settled: set[str] = set()
         """Calls that were deferred by their body, or that the provider ran."""
+        self.conversation = state.conversation_id
+        if (outer := CURRENT.get()) is not None and _MADE_UP.fullmatch(str(self.conversation)):
+            # Erasing the conversation that the application knows must reach this run too.
+            self.conversation = outer.conversation_id or self.conversation
         self.hook = AgentRun(
             self.source,
             prepared.agent_name,
             UNSET if prompt is None else prompt,
             user_id=state.user_id,
-            conversation_id=state.conversation_id,
+            conversation_id=self.conversation,
         )
 
     def call(self, part: Any, **details: Any) -> ToolCall:
@@ -188,7 +196,7 @@ def _call_in(ctx: Any, tool: str, arguments: Any) -> ToolCall:
         call_id=ctx.tool_call_id,
         agent=ctx.agent and ctx.agent.name,
         user_id=ctx.user_id,
-        conversation_id=ctx.conversation_id,
+        conversation_id=run.conversation if run else ctx.conversation_id,
         parent=run.hook if run else None,
         delegates=True,
     )

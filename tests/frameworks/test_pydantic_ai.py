@@ -44,6 +44,16 @@ def test_arguments_are_those_that_the_body_gets():
     )
 
 
+@pytest.mark.parametrize(("given", "expected"), [(None, "outer"), ("own", "own")])
+def test_a_run_with_no_conversation_of_its_own_joins_the_one_around_it(given, expected):
+    agent = agent_that([ToolCallPart("refund", {"amount": 1})], tools=[refund])
+    with otel_witness.agent_run("front", conversation_id="outer"):
+        agent.run_sync("go", conversation_id=given)
+    assert {record["payload"]["conversation_id"] for record in records(agent="triage")} == {
+        expected
+    }
+
+
 def test_a_call_that_never_ran_is_listed_on_the_run():
     asked = [ToolCallPart("refund", {"amount": "lots"}), ToolCallPart("missing", {})]
     agent_that(asked, tools=[refund]).run_sync("go")
