@@ -98,7 +98,9 @@ def _is_another_run(outer: Agent, inner: Agent) -> bool:
         return _users_differ(outer, inner)
     if inner.user_id is not None and str(inner.user_id) != str(outer.user_id):
         return True
-    return type(inner.input) is str and outer.input is not UNSET and outer.input != inner.input
+    if type(inner.input) is not str or outer.input is UNSET:
+        return False
+    return type(outer.input) is not str or outer.input != inner.input
 
 
 def _is_nested_twin(outer: Call, inner: Call) -> bool:
