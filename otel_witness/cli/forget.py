@@ -19,6 +19,9 @@ from otel_witness.upkeep.forget import forget
 @click.option(
     "--before", type=Moment(), help="Everything before this UTC time, or age such as 90d."
 )
+@click.option(
+    "--old-key", "keys", multiple=True, metavar="KEY", help="An earlier key that the home lacks."
+)
 @click.option("--dry-run", is_flag=True, help="Only count the records.")
 @json_option
 @home_option

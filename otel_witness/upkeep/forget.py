@@ -83,7 +83,8 @@ def forget(
     if subject.seqs and len(chosen) > 1:
         names = ", ".join(place.name for place in chosen)
         raise UsageError(f"a seq needs the path of one journal, and there are several: {names}")
-    signers = [*map(load_signer, keys), *own_signers(find_home(home))]
+    # The current key comes first, so that nothing new is ever signed with a retired one.
+    signers = [*own_signers(find_home(home)), *map(load_signer, keys)]
     with alone(root), ExitStack() as cleanup:
         journals = [_Copies(place, signers, subject) for place in places(root)]
         archives = _add_archives(root, journals, signers, result)

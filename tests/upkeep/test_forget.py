@@ -193,3 +193,16 @@ def test_an_empty_name_is_refused_and_a_pruned_record_is_not():
     assert cli("forget", "--user", "").exit_code == 2
     cli("prune", "--before", "0s")
     assert cli("forget", "--seq", 2).exit_code == 0
+
+
+def test_an_outside_key_that_was_rotated_opens_its_vault_and_signs_nothing(monkeypatch):
+    old, new = "11" * 32, "22" * 32
+    monkeypatch.setenv("OTEL_WITNESS_KEY", old)
+    record_runs()
+    cli("key", "rotate", "--new-key", new)
+    monkeypatch.setenv("OTEL_WITNESS_KEY", new)
+    record_runs()
+    result = cli("forget", "--user", "u-0", "--old-key", old, "--json")
+    assert json.loads(result.stdout) == {"erased": {"shop": 6, "shop~2": 6}, "problems": []}
+    assert {r["journal"] for r in records()} == {"shop", "shop~2"}
+    assert not any("user_id" in r.get("payload", {}) for r in records(keys=[old]))
