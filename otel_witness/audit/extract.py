@@ -56,6 +56,11 @@ class _WrongRoot(EvidenceError):
     """The records were changed, or else the cache of tree hashes was."""
 
 
+def _damaged(evidence: Evidence, error: EvidenceError) -> EvidenceError:
+    hint = "Run `otel-witness verify`, or give the PATH of another journal"
+    return EvidenceError(f"{evidence} is damaged: {error}. {hint}")
+
+
 class Extract:
     def __init__(
         self,
@@ -64,7 +69,6 @@ class Extract:
         disclose: Sequence[Span],
         signers: Sequence[Signer],
     ) -> None:
-        evidence.check_packing()
         if evidence.is_selection and (wanted or not isinstance(evidence, Selection)):
             raise UsageError(f"{evidence} holds only some records: select from the whole journal")
         self.evidence = evidence
@@ -76,7 +80,7 @@ class Extract:
         try:
             self.signed = evidence.checkpoint()
         except EvidenceError as error:
-            raise EvidenceError(f"the checkpoint of {evidence} cannot be read: {error}") from None
+            raise EvidenceError(f"the checkpoint cannot be read: {error}") from None
         self._reader = Reader(evidence, signers)
         self._disclose = [one for one in disclose if one.journal in (None, evidence.name)]
         origin, size = self.signed.checkpoint[:2]
@@ -157,8 +161,7 @@ class Extract:
         try:
             last, end = segments.locate(size)
         except EvidenceError as error:
-            hint = "Run `otel-witness verify`, or give the PATH of another journal"
-            raise EvidenceError(f"{self.evidence} is damaged: {error}. {hint}") from None
+            raise _damaged(self.evidence, error) from None
         self.taken.records = size - segments.firsts[0]
         for first in segments.firsts[: segments.firsts.index(last) + bool(end)]:
             with segments.file(first).open("rb") as stream:
@@ -284,9 +287,13 @@ def hand_over(
     needs_vault = spans or (wanted and wanted.user is not None)
     signers = [*map(load_signer, keys), *own_signers(own_home)] if needs_vault else []
     with ExitStack() as stack:
-        found = [
-            stack.enter_context(closing(Extract(one, wanted, spans, signers))) for one in journals
-        ]
+        found = []
+        for journal in journals:
+            journal.check_packing()
+            try:
+                found.append(stack.enter_context(closing(Extract(journal, wanted, spans, signers))))
+            except EvidenceError as error:
+                raise _damaged(journal, error) from None
         if wanted and not any(extract.matches for extract in found):
             raise UsageError("no signed record matches, so nothing was written")
         found = [extract for extract in found if extract.is_needed]

@@ -13,6 +13,8 @@ from otel_witness.journal.layout import StrPath
 @contextmanager
 def whole_file(out: StrPath, *, private: bool) -> Iterator[IO[bytes]]:
     """A file to write and read. With `private`, which content calls for, only its owner may."""
+    if out == "-":
+        raise UsageError("this cannot go to standard output: give the name of a file")
     given = Path(out).expanduser()
     if given.exists() and not given.is_file():
         raise UsageError(f"{given} is not an ordinary file, so it cannot be written")

@@ -303,3 +303,18 @@ def test_content_needs_the_key(home, out, tmp_path):
     record_runs()
     result = cli("export", home, "-o", out, "--disclose", 2, "--home", tmp_path / "none")
     assert result.exit_code == 2 and "no key opens its vault" in result.stderr
+
+
+def test_the_damaged_one_of_several_journals_is_named(home, out):
+    record_runs(service="bank")
+    record_runs()
+    (home / RECORDS).write_bytes(b"".join((home / RECORDS).read_bytes().splitlines(True)[:4]))
+    result = cli("export", "-o", out, "--tool", "get_balance")
+    assert (result.exit_code, "shop is damaged: record 4" in result.stderr) == (1, True)
+
+
+def test_a_dash_is_not_taken_for_the_name_of_a_file(tmp_path, monkeypatch):
+    record_runs()
+    monkeypatch.chdir(tmp_path)
+    assert cli("export", "-o", "-", "--disclose", "all").exit_code == 2
+    assert not (tmp_path / "-").exists()
