@@ -107,6 +107,9 @@ class Trust:
             if new is one and self.trusts(old) and old.report.revoked_at is None:
                 what = f"a trusted key named its key as the next, in {old.report.journal}"
                 return one.report.lower("unpinned", f"{what}, as a thief of it could. {ask}")
+            if old is one and self.trusts(new) and new.predecessor is None:
+                what = f"only it says that {new.report.journal}, which was pruned, succeeds it"
+                return one.report.lower("unpinned", f"{what}. {ask}")
             if old is one and self.trusts(new):
                 what = f"a trusted key named it as its predecessor, in {new.report.journal}"
                 return one.report.lower("unpinned", f"{what}, but did not sign its records. {ask}")
