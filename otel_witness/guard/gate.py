@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("otel_witness")
 
+_PLAIN = (str, int, float, bool, list, tuple, dict)
+
 JUDGED_TOOLS: set[str] = set()
 """The names of tools that have a judge of their own, which asks after the framework's hook."""
 
@@ -106,6 +108,11 @@ class Guard:
                     self._attest(call, state)
         except Exception:  # it will come up again when a hook asks, or else at the end
             return
+
+    def shown(self, call: Call, arguments: Any) -> None:
+        if self._referee is not None and (state := call.judgement) is not None:
+            call.input = _with_additions(call.input, arguments)
+            state.real = _with_additions(state.real, arguments)
 
     def admit(self, call: Call, inquiry: Inquiry | None = None) -> None:
         if inquiry is not None or self._referee is not None:
@@ -298,6 +305,13 @@ def _snapshot(call: Call, arguments: Any) -> bytes | None:
 
 def _snapshot_now(call: Call, state: Judgement) -> bytes | None:
     return _snapshot(call, call.input if state.real is UNSET else state.real)
+
+
+def _with_additions(outer: Any, inner: Any) -> Any:
+    """A call's arguments, with the data that an inner hook adds, but no framework's objects."""
+    if type(outer) is not dict or type(inner) is not dict:
+        return outer
+    return outer | {name: value for name, value in inner.items() if type(value) in _PLAIN}
 
 
 def _check_unchanged(call: Call, state: Judgement, snapshot: bytes | None) -> None:

@@ -35,7 +35,7 @@ from otel_witness.recording.events import (
     ModelTurn,
     Request,
 )
-from otel_witness.recording.pairing import announce, with_additions
+from otel_witness.recording.pairing import announce
 from otel_witness.records.schema import Outcome
 from otel_witness.spans import sdk
 from otel_witness.spans.processor import WitnessSpanProcessor
@@ -288,8 +288,8 @@ class ToolCall(Hook):
         if known is not None:
             if call.input is not UNSET and (not known.hooked or len(known.described_by) == 1):
                 known.input = call.input  # a guard judges what the body gets, not an earlier copy
-            elif known.judgement is not None:
-                known.input = with_additions(known.input, call.input)
+            elif (gate := processor.recorder.gate) is not None:
+                gate.shown(known, call.input)
             self.activity, self._owns = known, len(known.described_by) == 1
             known.stoppable = known.stoppable or call.stoppable
             return

@@ -168,6 +168,9 @@ class Gate(Protocol):
     def started(self, call: Call) -> None:
         """The decision has just been recorded."""
 
+    def shown(self, call: Call, arguments: Any) -> None:
+        """An inner hook of the same call has these arguments, and is about to ask."""
+
     def admit(self, call: Call) -> None:
         """Raise GuardrailViolation unless the body may run. Each hook on one call asks."""
 

@@ -17,7 +17,6 @@ _TOGETHER_US = 100_000
 _PREFIX_ENDS = "_-./:"
 _COMPARED_DEPTH = 6
 _NUMBERS = (int, float)
-_PLAIN = (str, int, float, bool, list, tuple, dict)
 
 ANNOUNCED: ContextVar[tuple[Call, ...]] = ContextVar("otel_witness_announced", default=())
 """Decisions that this task recorded ahead of their calls. Such a call adds no second decision."""
@@ -83,13 +82,6 @@ class Pairing:
                 outer.input = agent.input
             return outer
         return None
-
-
-def with_additions(outer: Any, inner: Any) -> Any:
-    """A call's arguments, with the data that an inner hook adds, but no framework's objects."""
-    if type(outer) is not dict or type(inner) is not dict:
-        return outer
-    return outer | {name: value for name, value in inner.items() if type(value) in _PLAIN}
 
 
 def _is_another_run(outer: Agent, inner: Agent) -> bool:

@@ -64,7 +64,7 @@ def test_nested_hooks_ask_once_unless_an_approved_argument_changes(enforce):
     asked = []
     enforce(ASK, approver=lambda request: asked.append(request.arguments) or True)
     send = otel_witness.guard_tool("p", backend=lambda _: 1, name="send")(lambda to, cc=None: None)
-    for to in ["a"], ["a", "b"]:
+    for to in ["a"], ("a", "b"):  # another list would be another call
         with otel_witness.tool_call("send", {"to": ["a"]}):
             send(to)
     assert asked == [{"to": ["a"]}, {"to": ["a"]}, {"to": ["a", "b"], "cc": None}]

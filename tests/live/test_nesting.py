@@ -1,6 +1,8 @@
 """Calls and runs that look alike are one only if nothing is lost by it."""
 
 import contextvars
+from http import HTTPStatus
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +10,7 @@ from otel_witness import (
     GuardrailViolation,
     WitnessSpanProcessor,
     agent_run,
+    guard_tool,
     record_decision,
     step,
     tool_call,
@@ -33,6 +36,9 @@ def refund(order, amount=1):
         ({"to": ["a"]}, {"to": ["b"]}, 2),
         (5, 5.0, 1),
         (["5"], [5], 1),
+        ([{"id": 1}], [SimpleNamespace(id=1)], 1),
+        ([[1, 2]], [(1, 2)], 1),
+        ([200], [HTTPStatus.OK], 1),
         ({"to": "a"}, {"to": "a", "copy": None}, 1),
         (float("nan"), float("nan"), 1),
     ],
@@ -58,8 +64,11 @@ def test_rules_judge_the_arguments_that_an_inner_hook_adds(tmp_path):
         refund(7, 20)
     with pytest.raises(GuardrailViolation), tool_call("refund", {"order": 7}):
         refund(7, 9000)
-    assert [outcome["outcome"] for _, outcome in calls()] == ["ok", "denied"]
     assert [r["verdict"] for r in records("evaluation")] == ["allow", "allow", "block"]
+    judged = guard_tool("Any.", backend=lambda _: 1, name="refund")
+    with pytest.raises(GuardrailViolation):
+        judged(lambda order: refund(order, 9000))(7)
+    assert [outcome["outcome"] for _, outcome in calls()] == ["ok", "denied", "denied"]
 
 
 def test_a_decision_that_came_to_nothing_does_not_take_a_later_users_call():
