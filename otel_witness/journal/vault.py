@@ -50,9 +50,11 @@ def decrypt(cipher: AESGCM, leaf: bytes, sealed: bytes) -> bytes | None:
         return None
 
 
-def entries(stream: IO[bytes], offset: int = 0) -> Iterator[tuple[int, int, int]]:
+def entries(
+    stream: IO[bytes], offset: int = 0, previous: int = -1
+) -> Iterator[tuple[int, int, int]]:
     """The seq, and the start and end of the ciphertext, of each whole entry from `offset` on."""
-    size, previous = stream.seek(0, 2), -1
+    size = stream.seek(0, 2)
     window, window_start, window_end = b"", 0, 0
     unpack, header = HEADER.unpack_from, HEADER.size
     while (start := offset + header) <= size:
@@ -68,6 +70,15 @@ def entries(stream: IO[bytes], offset: int = 0) -> Iterator[tuple[int, int, int]
             return
         previous = seq
         yield seq, start, offset
+
+
+def hides_entries(stream: IO[bytes], first: int, end: int) -> bool:
+    """Whether a damaged header puts content of records `first` to `end` out of reach."""
+    missing, reached = end - max(first, 1), 0  # record 0 has no entry
+    for seq, start, stop in entries(stream):
+        if first <= seq < end:
+            missing, reached = missing - 1, reached + HEADER.size + stop - start
+    return missing > 0 and reached < stream.seek(0, 2)
 
 
 def firsts(folder: Traversable) -> list[int]:
@@ -99,10 +110,10 @@ class VaultReader:
             self._first = self._firsts[position]
             self._stream = self._folder.joinpath(vault_segment_name(self._first)).open("rb")
             self._index = {}
-        if seq not in self._index and seq > next(reversed(self._index), -1):
+        if seq not in self._index and seq > (last := next(reversed(self._index), -1)):
             _, offset = next(reversed(self._index.values()), (0, 0))  # a writer may have added it
             self._index |= {
-                found: (start, end) for found, start, end in entries(self._stream, offset)
+                found: (start, end) for found, start, end in entries(self._stream, offset, last)
             }
         if seq not in self._index:
             return None
