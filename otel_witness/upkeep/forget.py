@@ -189,6 +189,7 @@ def _select(journal: _Copies, subject: Subject, result: Forgotten) -> None:
     selection.search(journal.local)
     if unsearched := selection.unsearched + journal.local.unreadable:
         result.problems.append(f"{unsearched} damaged record(s) of {name} could not be searched")
+    _report_damaged_vault(journal, subject, result)
     # Any other copy of a lost line, such as a dossier's, would still open its vault entry.
     signed = journal.local.signed
     lost = signed - min(vault.firsts(journal.place.vault), default=signed) - selection.read
@@ -197,6 +198,17 @@ def _select(journal: _Copies, subject: Subject, result: Forgotten) -> None:
             f"{lost} record(s) of {name} are missing, so their content could not be searched: "
             f"restore them, or delete {journal.place.vault}"
         )
+
+
+def _report_damaged_vault(journal: _Copies, subject: Subject, result: Forgotten) -> None:
+    """Entries behind a damaged header cannot be found, yet a key's holder could still open them."""
+    firsts, signed = vault.firsts(journal.place.vault), journal.local.signed
+    for first, end in zip(firsts, [*firsts[1:], signed], strict=False):
+        if not subject.seqs or any(first <= seq < end for seq in subject.seqs):
+            with (path := journal.place.vault_segment(first)).open("rb") as stream:
+                if vault.hides_entries(stream, first, min(end, signed)):
+                    why = "is damaged, so some of its content could not be searched or erased"
+                    result.problems.append(f"{path} {why}: restore it, or delete it")
 
 
 def _add_unowned(journals: list[_Copies]) -> None:

@@ -4,13 +4,15 @@ import math
 
 import pytest
 
-from otel_witness import read_records, verify
+from otel_witness import forget, read_records, verify
 from otel_witness.audit.inputs import log_keys, read_policy
 from otel_witness.errors import UsageError
+from otel_witness.journal import vault
 from otel_witness.journal.keys import load_signer, public_vkey
 from otel_witness.records.payload import decode_payload, encode_payload
 from otel_witness.records.schema import MAX_LINE_BYTES
 from tests.fuzz.records import Harness
+from tests.support import record_runs
 
 SEED = bytes(range(32))
 KEY = public_vkey(load_signer(SEED))
@@ -88,3 +90,14 @@ def test_an_unseen_character_in_rules_is_named(tmp_path):
     (tmp_path / "file").write_text("[[rule]]\r\nname =\xa0'a'\r\n", "utf-8")
     with pytest.raises(UsageError, match=r"line 2.*NO-BREAK SPACE"):
         load_rules(tmp_path / "file")
+
+
+@pytest.mark.parametrize("header", [b"\0" * 8, b"\xff" * 8, (3).to_bytes(8) + b"\xff" * 4])
+def test_an_erasure_says_that_a_damaged_vault_may_keep_content(header, home):
+    record_runs()
+    with (home / "vault/shop/000000000000.vault").open("r+b") as stream:
+        stream.seek(list(vault.entries(stream))[1][2])
+        stream.write(header)
+    for subject in {"seq": 4}, {"user": "u-0"}:
+        problems = forget(home / "journals/shop", **subject).problems
+        assert any("000000000000.vault is damaged" in problem for problem in problems)
