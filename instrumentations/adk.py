@@ -19,7 +19,8 @@ from msgspec import UNSET
 
 from otel_witness.errors import GuardrailViolation
 from otel_witness.instrumentations.patches import Patches
-from otel_witness.live.hooks import AgentRun, ToolCall, safely
+from otel_witness.live.base import safely
+from otel_witness.live.hooks import AgentRun, ToolCall
 from otel_witness.live.source import Source
 from otel_witness.live.streams import stream_async
 from otel_witness.recording.events import CURRENT, Call, Request

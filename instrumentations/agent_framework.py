@@ -24,7 +24,8 @@ from msgspec import UNSET
 
 from otel_witness.errors import GuardrailViolation
 from otel_witness.instrumentations.patches import Patches
-from otel_witness.live.hooks import AgentRun, ToolCall, model_asked, safely
+from otel_witness.live.base import model_asked, safely
+from otel_witness.live.hooks import AgentRun, ToolCall
 from otel_witness.live.source import Source
 from otel_witness.live.streams import stream_async
 from otel_witness.recording.events import Request

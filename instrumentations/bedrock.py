@@ -13,7 +13,7 @@ from botocore.client import BaseClient
 
 from otel_witness.instrumentations.bedrock_traces import SOURCE, Invocation
 from otel_witness.instrumentations.patches import Patches
-from otel_witness.live.hooks import safely
+from otel_witness.live.base import safely
 
 __all__ = ["SOURCE", "install"]
 

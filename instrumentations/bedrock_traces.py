@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from msgspec import UNSET
 
-from otel_witness.live.hooks import AgentRun, Hook, ToolCall
+from otel_witness.live.base import Hook
+from otel_witness.live.hooks import AgentRun, ToolCall
 from otel_witness.live.source import Source
 from otel_witness.records.schema import Outcome
 

@@ -20,7 +20,7 @@ from otel_witness.instrumentations.claude_session import SOURCE, Session
 from otel_witness.instrumentations.mcp import HOST_CALLS, note_swallowed
 from otel_witness.instrumentations.patches import Patches
 from otel_witness.live import auto
-from otel_witness.live.hooks import safely
+from otel_witness.live.base import safely
 from otel_witness.recording.claude_code import HookEvent, denial, read_hook
 
 __all__ = ["SOURCE", "install"]

@@ -25,8 +25,9 @@ from msgspec import UNSET
 from otel_witness.errors import GuardrailViolation
 from otel_witness.instrumentations.crewai_runs import SOURCE, hook_runs
 from otel_witness.instrumentations.patches import Patches
+from otel_witness.live.base import safely
 from otel_witness.live.binding import binder
-from otel_witness.live.hooks import ToolCall, safely
+from otel_witness.live.hooks import ToolCall
 
 __all__ = ["SOURCE", "install"]
 

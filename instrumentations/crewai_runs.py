@@ -10,7 +10,8 @@ from crewai.lite_agent import LiteAgent
 from msgspec import UNSET
 
 from otel_witness.instrumentations.patches import Patches
-from otel_witness.live.hooks import AgentRun, safely
+from otel_witness.live.base import safely
+from otel_witness.live.hooks import AgentRun
 from otel_witness.live.source import Source
 from otel_witness.recording.events import CURRENT
 

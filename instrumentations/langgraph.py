@@ -20,7 +20,8 @@ from otel_witness.instrumentations.langchain_state import (
     whose,
 )
 from otel_witness.instrumentations.patches import Patches
-from otel_witness.live.hooks import AgentRun, ToolCall, safely
+from otel_witness.live.base import safely
+from otel_witness.live.hooks import AgentRun, ToolCall
 from otel_witness.live.source import Source
 from otel_witness.live.streams import stream, stream_async
 from otel_witness.recording.events import CURRENT, Activity, Agent, Handoff, Request, outcome_of

@@ -13,8 +13,9 @@ from msgspec import UNSET
 
 from otel_witness.errors import GuardrailViolation
 from otel_witness.instrumentations.patches import Patches
+from otel_witness.live.base import safely
 from otel_witness.live.binding import Binder, binder
-from otel_witness.live.hooks import AgentRun, ToolCall, safely
+from otel_witness.live.hooks import AgentRun, ToolCall
 from otel_witness.live.source import Source
 from otel_witness.recording.events import CURRENT, Handoff, Request
 

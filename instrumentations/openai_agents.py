@@ -16,7 +16,8 @@ from msgspec import UNSET
 
 from otel_witness.instrumentations import openai_agents_tools as tools
 from otel_witness.instrumentations.patches import Patches
-from otel_witness.live.hooks import AgentRun, ToolCall, safely
+from otel_witness.live.base import safely
+from otel_witness.live.hooks import AgentRun, ToolCall
 from otel_witness.recording.events import CURRENT, Call, Request
 
 SOURCE = tools.SOURCE

@@ -16,7 +16,8 @@ from agents.tool import _FailureHandlingFunctionToolInvoker, _FunctionToolInvoca
 
 from otel_witness.errors import GuardrailViolation
 from otel_witness.instrumentations.patches import Patches
-from otel_witness.live.hooks import ToolCall, safely
+from otel_witness.live.base import safely
+from otel_witness.live.hooks import ToolCall
 from otel_witness.live.source import Source
 from otel_witness.recording.events import CURRENT, Call, fail
 from otel_witness.spans.dialects.base import structured

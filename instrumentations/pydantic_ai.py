@@ -30,7 +30,8 @@ from pydantic_ai.tool_manager import ToolManager
 
 from otel_witness.errors import GuardrailViolation
 from otel_witness.instrumentations.patches import Patches
-from otel_witness.live.hooks import AgentRun, ToolCall, safely
+from otel_witness.live.base import safely
+from otel_witness.live.hooks import AgentRun, ToolCall
 from otel_witness.live.source import Source
 from otel_witness.recording.events import CURRENT, Request
 from otel_witness.spans.dialects.base import structured

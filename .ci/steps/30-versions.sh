@@ -1,7 +1,20 @@
-# The quick tests with every extra, then the SDK-facing ones on the SDKs that behave differently.
+# The quick tests with every extra on the oldest and newest Python, then the SDK-facing ones on
+# each SDK that behaves differently. `python3` is taken to be the oldest. Needs micromamba.
 . "$(dirname "$0")/../lib.sh"
+
+newest="$CACHE/python-3.14"
+[ -x "$newest/bin/python" ] || micromamba create --quiet --yes --override-channels \
+  --channel conda-forge --prefix "$newest" python=3.14
+PYTHON="$newest/bin/python" environment newest -e ".[all,test]"
+"$BIN/pytest" -q -p no:cacheprovider >"$CACHE/newest.log" 2>&1 &
+on_newest=$!
 environment core -e ".[all,test]" opentelemetry-distro
-"$BIN/pytest" -q
+status=0
+"$BIN/pytest" -q || status=1
+wait "$on_newest" || status=1
+cat "$CACHE/newest.log"
+[ "$status" = 0 ]
+
 for sdk in "1.39.*" "1.45.*"; do
   environment "sdk-${sdk%.*}" -e ".[test]" "opentelemetry-sdk==$sdk"
   "$BIN/pytest" -q tests/spans tests/live
@@ -10,10 +23,3 @@ done
 environment sdk-newest -e ".[test]"
 uv pip install --quiet --python "$BIN/python" --upgrade opentelemetry-sdk
 "$BIN/pytest" -q tests/spans tests/live
-
-# The newest Python that we support. Everything above runs on `python3`, which should be the oldest.
-newest="$CACHE/python-3.14"
-[ -x "$newest/bin/python" ] || micromamba create --quiet --yes --override-channels \
-  --channel conda-forge --prefix "$newest" python=3.14
-PYTHON="$newest/bin/python" environment newest -e ".[all,test]"
-"$BIN/pytest" -q

@@ -10,7 +10,7 @@ from typing import Any
 
 from opentelemetry import context as otel_context
 
-from otel_witness.live.hooks import Hook
+from otel_witness.live.base import Hook
 from otel_witness.recording.events import CURRENT
 
 Watcher = Callable[[Any], object]

@@ -66,9 +66,7 @@ class Service:
 
     def _has_started(self):
         if self.process.poll() is not None:
-            raise RuntimeError(
-                f"{self.name} exited with status {self.process.returncode}"
-            )
+            raise RuntimeError(f"{self.name} exited with status {self.process.returncode}")
         return self._ready(self)
 
     def stop(self):
@@ -92,9 +90,7 @@ def _running(service):
         service.start()
         yield service
     except BaseException as error:
-        error.add_note(
-            f"--- end of the {service.name} log ---\n{service.logs()[-6000:]}"
-        )
+        error.add_note(f"--- end of the {service.name} log ---\n{service.logs()[-6000:]}")
         raise
     finally:
         if service.process:
@@ -137,9 +133,7 @@ def collector(config, env=None, flags=()):
         } | (env or {})
         metrics_port = free_port()
         arguments = [CONFIGS / config, metrics_port, *flags]
-        service = Service(
-            "collector", arguments, folder, _logged("Everything is ready"), settings
-        )
+        service = Service("collector", arguments, folder, _logged("Everything is ready"), settings)
         service.endpoint = f"http://{settings['RECEIVER_HTTP']}"
         service.grpc_address = settings["RECEIVER_GRPC"]
         service.metrics_url = f"http://127.0.0.1:{metrics_port}/metrics"

@@ -92,7 +92,7 @@ def test_a_logging_handler_that_records_does_not_loop_when_records_are_lost():
 
 
 def test_the_log_of_a_fault_holds_no_content(caplog):
-    from otel_witness.live.hooks import safely
+    from otel_witness.live.base import safely
 
     safely(int, "private".upper())
     assert "ValueError" in caplog.text
