@@ -1,6 +1,7 @@
 """Each fault at every file operation of each thing that changes a home.
 
-FAULT_SEEDS repeats it with other torn writes and other survivors of power loss.
+By default each operation meets one of the four faults. FAULT_SEEDS=N gives it all four, N times,
+with other torn writes and other survivors of power loss.
 """
 
 import logging
@@ -141,7 +142,8 @@ def test_every_operation_can_fail(action, fault, seed, tmp_path, monkeypatch, re
     if action is repair:
         with next(before.home.rglob("*.jsonl")).open("ab") as file:
             file.write(b'{"seq":5,"prev":"' + b"a" * 500)
-    for at in count(1):
+    steps = (1, 1) if "FAULT_SEEDS" in os.environ else (1 + FAULTS.index(fault), len(FAULTS))
+    for at in count(*steps):
         folder = shutil.copytree(tmp_path / "before", tmp_path / str(at))
         story = Story(folder / "disk/home", folder / "notes")
         status = run_until_fault(action, story, at, fault, f"{seed} {at}")
