@@ -138,6 +138,7 @@ def test_every_operation_can_fail(action, fault, seed, tmp_path, monkeypatch, re
     saved = []
     if action is not first_use:
         before.call("older", "old", roll=action is remove)
+    if action not in (first_use, remove):  # a checkpoint of pruned records cannot be compared
         saved = [(before.home / "journals/unknown_service/checkpoint").read_bytes()]
     if action is repair:
         with next(before.home.rglob("*.jsonl")).open("ab") as file:

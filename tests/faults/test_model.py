@@ -78,7 +78,7 @@ class Model(RuleBasedStateMachine):
     @rule()
     def expire(self):
         assert prune(self.place, [self.signer], before=datetime.now(UTC)).problem is None
-        self.expected = {}
+        self.expected, self.checkpoints = {}, []
 
     @invariant()
     def holds_what_was_written(self):
