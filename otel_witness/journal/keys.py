@@ -95,8 +95,8 @@ def _parse_private_key(text: str, setting: str) -> Signer:
         return open_token_key(text, setting)
     if not text:
         raise UsageError(f"{setting} is empty, or names an empty file")
-    if _HEX_SEED.fullmatch("".join(text.split())):  # `xxd -p` wraps it
-        return load_signer(bytes.fromhex(text))
+    if _HEX_SEED.fullmatch(digits := "".join(text.split())):  # `xxd -p` wraps it
+        return load_signer(bytes.fromhex(digits))
     if _BASE64_SEED.fullmatch(text):
         return load_signer(b64decode(text, altchars=b"-_"))
     if "BEGIN PUBLIC KEY" in text or text.startswith(KEY_NAME + "+"):

@@ -75,8 +75,9 @@ def test_the_wrong_kind_of_key_is_named(text, cause, tmp_path):
         load_signer(tmp_path / "file")
 
 
-def test_a_seed_wrapped_as_xxd_prints_it():
-    assert public_vkey(load_signer(f"{SEED[:30].hex()}\n{SEED[30:].hex()}\n")) == KEY
+@pytest.mark.parametrize("width", [60, 17])
+def test_a_wrapped_seed(width):
+    assert public_vkey(load_signer(f"{SEED.hex()[:width]}\n{SEED.hex()[width:]}\n")) == KEY
 
 
 def test_a_comment_runs_to_the_end_of_its_line(tmp_path):
