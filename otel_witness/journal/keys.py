@@ -108,12 +108,12 @@ def _parse_private_key(text: str, setting: str) -> Signer:
             f"{setting} is not a private key: give a 32-byte Ed25519 seed in hex or base64, "
             "a PEM key, a pkcs11: URI, or the path of a file that holds one"
         )
-    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.exceptions import InternalError, UnsupportedAlgorithm
     from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
     try:
         key = load_pem_private_key(text.encode(), password=None)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
+    except (ValueError, TypeError, InternalError, UnsupportedAlgorithm):
         raise UsageError(f"{setting} is not an unencrypted PEM private key") from None
     if not isinstance(key, Ed25519PrivateKey):
         raise UsageError(f"{setting} is not an Ed25519 key")

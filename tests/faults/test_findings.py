@@ -102,3 +102,9 @@ def test_an_erasure_says_that_a_damaged_vault_may_keep_content(header, home):
     for subject in {"seq": 4}, {"user": "u-0"}:
         problems = forget(home / "journals/shop", **subject).problems
         assert any("000000000000.vault is damaged" in problem for problem in problems)
+
+
+def test_a_pem_key_that_openssl_chokes_on():
+    body = "MC4CAQAwBQYDK2VvBCIEIAABAgMEBQYHCAkKCwwNDg8QERITFBUWFxgZGhscHR4f"
+    with pytest.raises(UsageError, match="not an unencrypted PEM"):
+        load_signer(f"-----BEGIN PRIVATE KEY-----\n{body}\n-----END PRIVATE KEY-----")
