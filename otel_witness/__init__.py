@@ -5,11 +5,11 @@ Each name is imported when it is first used, so importing the package costs next
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from otel_witness.audit.bind import bind as bind
-    from otel_witness.audit.export import export as export
-    from otel_witness.audit.prove import prove as prove
+    from otel_witness.audit.handoffs.bind import bind as bind
+    from otel_witness.audit.handover.export import export as export
+    from otel_witness.audit.handover.prove import prove as prove
+    from otel_witness.audit.handover.report import report as report
     from otel_witness.audit.query import read_records as read_records
-    from otel_witness.audit.report import report as report
     from otel_witness.audit.verifier import verify as verify
     from otel_witness.errors import GuardrailViolation as GuardrailViolation
     from otel_witness.errors import WitnessError as WitnessError
@@ -37,15 +37,15 @@ _MODULES = {
     "WitnessSpanExporter": "spans.exporter",
     "WitnessSpanProcessor": "spans.processor",
     "agent_run": "live.manual",
-    "bind": "audit.bind",
-    "export": "audit.export",
+    "bind": "audit.handoffs.bind",
+    "export": "audit.handover.export",
     "forget": "upkeep.forget",
     "guard_tool": "live.guard_tool",
     "instrument": "instrumentations.switch",
-    "prove": "audit.prove",
+    "prove": "audit.handover.prove",
     "read_records": "audit.query",
     "record_decision": "live.manual",
-    "report": "audit.report",
+    "report": "audit.handover.report",
     "revoke": "upkeep.rotate",
     "rotate": "upkeep.rotate",
     "step": "live.manual",

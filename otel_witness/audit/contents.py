@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from otel_witness.audit.packed import is_shareable
+from otel_witness.audit.handover.packed import is_shareable
 from otel_witness.audit.scan import Link, Problem, Scan, changed_before, scan_segment
 from otel_witness.journal.segments import Segments
 from otel_witness.journal.tree import pruned_range

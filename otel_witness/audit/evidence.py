@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Protocol
 
 from otel_witness.audit.contents import Contents, Progress, read_contents
-from otel_witness.audit.disclosures import Disclosures, RecordFinder
 from otel_witness.audit.findings import JournalReport
+from otel_witness.audit.handover.disclosures import Disclosures, RecordFinder
 from otel_witness.errors import EvidenceError, UsageError
 from otel_witness.journal.checkpoints import SignedCheckpoint
 from otel_witness.journal.keys import Signer
@@ -135,7 +135,7 @@ def find_evidence(path: StrPath | None, home: Path) -> list[Evidence]:
 def _evidence(folder: Traversable, vault: Traversable | None = None) -> Evidence:
     if not folder.joinpath(SELECTED).is_dir():
         return Evidence(folder, vault)
-    from otel_witness.audit.selection import Selection
+    from otel_witness.audit.handover.selection import Selection
 
     return Selection(folder)
 
@@ -145,15 +145,15 @@ def _unpack(file: Path) -> list[Evidence]:
     with file.open("rb") as stream:
         start = stream.read(32).removeprefix(b"\xef\xbb\xbf")
     if start.startswith(b"c2sp.org/tlog-proof"):
-        from otel_witness.audit.single import ProvenRecord
+        from otel_witness.audit.handover.single import ProvenRecord
 
         return [ProvenRecord(file)]
     if start.startswith(b"PK"):
-        from otel_witness.audit.dossier import read_dossier
+        from otel_witness.audit.handover.dossier import read_dossier
 
         root = read_dossier(file)
     elif start.lower().startswith(b"<!doctype html"):
-        from otel_witness.audit.page import read_page
+        from otel_witness.audit.handover.page import read_page
 
         root = read_page(file)
     else:

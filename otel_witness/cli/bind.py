@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from otel_witness.audit.bind import Binding, bind
-from otel_witness.audit.handoffs import SIDES, Basis, OneEnd
+from otel_witness.audit.handoffs.bind import Binding, bind
+from otel_witness.audit.handoffs.pairs import SIDES, Basis, OneEnd
 from otel_witness.cli.common import home_option, json_option, plain, print_json, progress
 from otel_witness.cli.verify import MEANINGS, worker_pool
 

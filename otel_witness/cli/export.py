@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from otel_witness.audit.export import export
+from otel_witness.audit.handover.export import export
 from otel_witness.cli.handover import handover_options, print_taken
 
 

@@ -109,7 +109,7 @@ def revoke(
     key, that is rotated too.
     """
     from otel_witness.audit.findings import moment
-    from otel_witness.audit.output import whole_file
+    from otel_witness.audit.handover.output import whole_file
     from otel_witness.upkeep.rotate import revocation_file, revoke, rotate
 
     home = find_home()

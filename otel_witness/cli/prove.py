@@ -2,8 +2,8 @@
 
 import click
 
-from otel_witness.audit.output import whole_file
-from otel_witness.audit.prove import prove
+from otel_witness.audit.handover.output import whole_file
+from otel_witness.audit.handover.prove import prove
 from otel_witness.cli.common import home_option, plain
 
 

@@ -6,8 +6,8 @@ import zipfile
 import pytest
 
 import otel_witness
-from otel_witness.audit import dossier
-from otel_witness.audit import members as limits
+from otel_witness.audit.handover import dossier
+from otel_witness.audit.handover import members as limits
 from otel_witness.errors import UsageError
 from tests.dossier.helpers import audit, cosign, key_of, members, policy, problem, repack, run
 from tests.support import cli, record_runs

@@ -10,7 +10,7 @@ from subprocess import Popen
 import pytest
 
 import otel_witness
-from otel_witness.audit import members as limits
+from otel_witness.audit.handover import members as limits
 from otel_witness.upkeep.rotate import revoke
 from tests.dossier.helpers import (
     audit,

@@ -4,7 +4,7 @@ import io
 import zipfile
 
 from otel_witness import export, read_records
-from otel_witness.audit.page import write_page
+from otel_witness.audit.handover.page import write_page
 from tests.dossier.helpers import members, repack
 from tests.fuzz import scene
 from tests.fuzz.harness import JSON_WORDS, join_files, remembered, split_files

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from otel_witness.audit.findings import JournalReport
-from otel_witness.audit.prove import prove
+from otel_witness.audit.handover.prove import prove
 from otel_witness.audit.query import Filter, Query, Row
 from otel_witness.audit.verifier import verify
 from otel_witness.errors import UsageError

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 import otel_witness
 from benchmarks.harness import fill_home
-from otel_witness.audit.page import write_page
+from otel_witness.audit.handover.page import write_page
 from otel_witness.journal import head
 from otel_witness.upkeep.rotate import revoke
 from tests.dossier.helpers import WITNESS, cosign, key_of, members, prune_all

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from otel_witness.audit.ends import RUN, SENT, Source
 from otel_witness.audit.evidence import find_evidence
 from otel_witness.audit.findings import EXIT_CODES, Report, Verdict, worst
-from otel_witness.audit.handoffs import SIDES, Basis, Matching, OneEnd
+from otel_witness.audit.handoffs.ends import RUN, SENT, Source
+from otel_witness.audit.handoffs.pairs import SIDES, Basis, Matching, OneEnd
 from otel_witness.audit.inputs import PublicKey, log_keys
 from otel_witness.audit.verifier import verify
 from otel_witness.errors import UsageError

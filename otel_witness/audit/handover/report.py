@@ -9,10 +9,10 @@ from functools import lru_cache
 from itertools import chain
 from typing import IO, Any
 
-from otel_witness.audit.choices import Named
-from otel_witness.audit.extract import Extract, Taken, hand_over
-from otel_witness.audit.output import whole_file
-from otel_witness.audit.page import write_page
+from otel_witness.audit.handover.choices import Named
+from otel_witness.audit.handover.extract import Extract, Taken, hand_over
+from otel_witness.audit.handover.output import whole_file
+from otel_witness.audit.handover.page import write_page
 from otel_witness.errors import EvidenceError, UsageError
 from otel_witness.journal.keys import KeySource
 from otel_witness.journal.layout import StrPath

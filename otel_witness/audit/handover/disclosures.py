@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from importlib.resources.abc import Traversable
 
-from otel_witness.audit.members import chunks_in, read_chunk
+from otel_witness.audit.handover.members import chunks_in, read_chunk
 from otel_witness.errors import EvidenceError, UsageError
 from otel_witness.journal.segments import split_lines
 from otel_witness.records.schema import SALT_SIZE, Record, decode_record

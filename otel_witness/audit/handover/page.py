@@ -20,8 +20,8 @@ from string import Template
 from typing import IO
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
-from otel_witness.audit.members import MAX_MEMBERS, Member, check_members
-from otel_witness.audit.packed import Packed
+from otel_witness.audit.handover.members import MAX_MEMBERS, Member, check_members
+from otel_witness.audit.handover.packed import Packed
 from otel_witness.errors import EvidenceError, UsageError
 
 _SCRIPTS = ("bytes.js", "verify.js", "runs.js", "verdict.js", "timeline.js", "main.js")

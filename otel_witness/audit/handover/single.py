@@ -8,10 +8,10 @@ from concurrent.futures import Executor
 from pathlib import Path
 
 from otel_witness.audit.contents import Contents, Progress
-from otel_witness.audit.disclosures import DISCLOSED
-from otel_witness.audit.members import MAX_MEMBER_BYTES
-from otel_witness.audit.packed import Loader, Packed
-from otel_witness.audit.selection import Partial
+from otel_witness.audit.handover.disclosures import DISCLOSED
+from otel_witness.audit.handover.members import MAX_MEMBER_BYTES
+from otel_witness.audit.handover.packed import Loader, Packed
+from otel_witness.audit.handover.selection import Partial
 from otel_witness.errors import EvidenceError, UsageError
 from otel_witness.journal.layout import CHECKPOINT, segment_name
 from otel_witness.records.schema import FORMAT, Record, decode_record

@@ -6,9 +6,9 @@ from itertools import islice
 from pathlib import Path
 from typing import cast
 
-from otel_witness.audit.choices import named_records
-from otel_witness.audit.disclosures import disclosure_line
 from otel_witness.audit.evidence import Evidence, find_evidence
+from otel_witness.audit.handover.choices import named_records
+from otel_witness.audit.handover.disclosures import disclosure_line
 from otel_witness.audit.query import Reader, Row
 from otel_witness.errors import EvidenceError, UsageError
 from otel_witness.journal.checkpoints import SignedCheckpoint

@@ -14,14 +14,14 @@ from typing import Any, cast
 
 import msgspec
 
-from otel_witness.audit.choices import Named, Span, named_records, selection
-from otel_witness.audit.disclosures import DISCLOSED, RecordFinder, disclosure_line
 from otel_witness.audit.evidence import SELECTED, Evidence, find_evidence
+from otel_witness.audit.handover.choices import Named, Span, named_records, selection
+from otel_witness.audit.handover.disclosures import DISCLOSED, RecordFinder, disclosure_line
+from otel_witness.audit.handover.members import MAX_MEMBER_BYTES, Member, chunks, member_folder
+from otel_witness.audit.handover.selection import Selection, skip_line
 from otel_witness.audit.inputs import Notes, saved_checkpoints
-from otel_witness.audit.members import MAX_MEMBER_BYTES, Member, chunks, member_folder
 from otel_witness.audit.query import Filter, Reader, Row
 from otel_witness.audit.revocation import REVOCATION
-from otel_witness.audit.selection import Selection, skip_line
 from otel_witness.errors import EvidenceError, UsageError
 from otel_witness.journal.cosigned import COSIGNED, Cosigned
 from otel_witness.journal.keys import KeySource, Signer, load_signer, own_signers

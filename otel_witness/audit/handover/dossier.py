@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import IO, Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
-from otel_witness.audit.disclosures import DISCLOSED
-from otel_witness.audit.members import MAX_MEMBERS, Member, check_members
-from otel_witness.audit.packed import Packed
+from otel_witness.audit.handover.disclosures import DISCLOSED
+from otel_witness.audit.handover.members import MAX_MEMBERS, Member, check_members
+from otel_witness.audit.handover.packed import Packed
 from otel_witness.errors import EvidenceError
 
 MAX_EXPANSION = 200

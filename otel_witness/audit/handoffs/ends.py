@@ -16,7 +16,7 @@ from zlib import crc32
 import msgspec
 
 from otel_witness.audit.evidence import Evidence
-from otel_witness.audit.packed import is_shareable
+from otel_witness.audit.handover.packed import is_shareable
 from otel_witness.journal.segments import read_blocks
 from otel_witness.records.schema import decode_record
 

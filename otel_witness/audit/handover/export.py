@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from otel_witness.audit.choices import Named
-from otel_witness.audit.dossier import write_dossier
-from otel_witness.audit.extract import Extract, Taken, hand_over
+from otel_witness.audit.handover.choices import Named
+from otel_witness.audit.handover.dossier import write_dossier
+from otel_witness.audit.handover.extract import Extract, Taken, hand_over
+from otel_witness.audit.handover.output import whole_file
 from otel_witness.audit.inputs import Notes
-from otel_witness.audit.output import whole_file
 from otel_witness.journal.keys import KeySource
 from otel_witness.journal.layout import StrPath
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 import msgspec
 
-from otel_witness.audit.ends import (
+from otel_witness.audit.handoffs.ends import (
     CALL,
     OUTCOME,
     RECEIVED,

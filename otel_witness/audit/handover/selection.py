@@ -13,7 +13,7 @@ from importlib.resources.abc import Traversable
 from otel_witness.audit.contents import Contents, Progress
 from otel_witness.audit.evidence import SELECTED, Evidence
 from otel_witness.audit.findings import JournalReport
-from otel_witness.audit.members import chunks_in, read_chunk
+from otel_witness.audit.handover.members import chunks_in, read_chunk
 from otel_witness.audit.scan import Problem
 from otel_witness.errors import EvidenceError
 from otel_witness.journal.layout import RECORDS

@@ -1,0 +1,1 @@
+"""Compares what two parties recorded of their handoffs."""

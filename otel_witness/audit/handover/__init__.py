@@ -1,0 +1,1 @@
+"""Evidence that is handed to someone else: dossiers, selections, proofs and reports."""
