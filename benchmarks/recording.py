@@ -9,6 +9,7 @@ import string
 import threading
 import time
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import witness_log
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
@@ -17,6 +18,8 @@ from opentelemetry.trace import set_span_in_context
 
 import otel_witness
 from benchmarks.harness import QUICK, compare, scratch, table
+from otel_witness.journal.writer import Journal
+from otel_witness.recording.recorder import Recorder
 
 ARGUMENTS = {"account": "A-1042", "amount": 120.5}
 ATTRIBUTES = {
@@ -86,9 +89,9 @@ class Bench(ExitStack):
 
 def per_call():
     for label, result, calls, options, how in [
-        ("Small", "120.50", 10_000, {}, {}),
+        ("Small", "120.50", 5000, {}, {"rounds": 21}),
         ("100 B", prose(100), 10_000, {}, {}),
-        ("10 kB text", prose(10_000), 3000, {}, {}),
+        ("10 kB text", prose(10_000), 2000, {}, {"rounds": 21}),
         ("10 kB of rows", rows(130), 1000, {}, {}),
         ("1 MB text", prose(1_000_000), 40, {}, {"rounds": 5}),
         ("Small, `sync=True`", "120.50", 100, {"sync": True}, {"rounds": 5}),
@@ -98,6 +101,24 @@ def per_call():
             peer, *ours = bench.added(calls, **how)
         cells = [(cpu, cpu / peer[0], f"{p50:,.0f} / {p99:,.0f}") for cpu, p50, p99 in ours]
         yield label, peer[0], f"{peer[1]:,.0f} / {peer[2]:,.0f}", *cells[0], *cells[1]
+
+
+def layers():
+    """A profile, made by cutting off the layers below. A profiler would distort so short a path."""
+
+    def ends(recorder, call):
+        call.ended = True
+
+    with Bench("120.50") as bench, ExitStack() as cuts:
+        whole = bench.added(4000)
+        cuts.enter_context(patch.object(Journal, "append", lambda *_: None))
+        no_journal = bench.added(4000)
+        cuts.enter_context(patch.object(Recorder, "start_call", lambda *_: None))
+        cuts.enter_context(patch.object(Recorder, "end_call", ends))
+        source = bench.added(4000)
+    for way, n in ("Processor", 1), ("`step`", 2):
+        total, above, first = whole[n][0], no_journal[n][0], source[n][0]
+        yield way, first, above - first, total - above
 
 
 def other_spans():
@@ -193,6 +214,7 @@ if __name__ == "__main__":
         f"{way} {what}" for way in ("Processor", "`step`") for what in ("CPU", "ratio", "p50 / p99")
     ]
     table(["Result", "Peer CPU", "Peer p50 / p99", *ours], per_call())
+    table(["CPU by layer, small values", "Span or hook", "Recorder", "Journal"], layers())
     table(["Writers", "Peer CPU", "Peer calls/s", "`step` CPU", "`step` calls/s"], contended())
     print(
         "A span that has nothing to do with agents gains {:.2f} µs, on {:.1f} µs.".format(
