@@ -16,10 +16,10 @@ cat "$CACHE/newest.log"
 [ "$status" = 0 ]
 
 for sdk in "1.39.*" "1.45.*"; do
-  environment "sdk-${sdk%.*}" -e ".[test]" "opentelemetry-sdk==$sdk"
+  environment "sdk-${sdk%.*}" -e ".[test,guard]" "opentelemetry-sdk==$sdk"
   "$BIN/pytest" -q tests/spans tests/live
 done
 # The newest SDK can be ahead of the instrumentation package, which pins it.
-environment sdk-newest -e ".[test]"
+environment sdk-newest -e ".[test,guard]"
 uv pip install --quiet --python "$BIN/python" --upgrade opentelemetry-sdk
 "$BIN/pytest" -q tests/spans tests/live
