@@ -189,7 +189,7 @@ export class OpenCall implements Call {
     } finally {
       const { settings, verdicts, sender } = this.runtime;
       const isOwed = sender.rules !== undefined && verdicts.hasDue;
-      if (this.#outcome && (settings.sync || isOwed)) await this.runtime.settle(this.#outcome);
+      if (this.#outcome && (settings.sync || isOwed)) await this.runtime.waitFor(this.#outcome);
     }
   }
 

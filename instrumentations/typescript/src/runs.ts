@@ -174,7 +174,7 @@ export class OpenRun implements Run {
       stop = runtime.sender.write(new Entry({ ...fields, outcome, unseen }, text, links));
     });
     this.#transcript = undefined;
-    if (stop && (!parent || runtime.settings.sync)) await runtime.settle(stop);
+    if (stop && (!parent || runtime.settings.sync)) await runtime.waitFor(stop);
   }
 }
 

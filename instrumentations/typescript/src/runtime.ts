@@ -49,7 +49,7 @@ export class Runtime {
   }
 
   /** Wait briefly for a record and for what is owed to budgets, as a function may be frozen next. */
-  async settle(ref: Ref): Promise<void> {
+  async waitFor(ref: Ref): Promise<void> {
     const { sender, verdicts } = this;
     await sender.waitOnce(ref);
     if (ref.state === "stored" && verdicts.hasDue && !(await verdicts.flush()))
@@ -63,7 +63,7 @@ export class Runtime {
 
   async stop(isExit: boolean): Promise<void> {
     this.#hasStopped = true;
-    if (this.#isSettled()) return;
+    if (this.#isDrained()) return;
     // What these lose becomes a gap, which must come before the stop.
     if (this.spans?.size || this.verdicts.hasDue) await this.flush();
     this.#queueStop(isExit);
@@ -74,7 +74,7 @@ export class Runtime {
 
   /** Stop while the thread is blocked, since after `process.exit` no event loop runs. */
   stopNow(): void {
-    if (this.#isSettled()) return;
+    if (this.#isDrained()) return;
     const { sender } = this;
     const deadline = Date.now() + (sender.outages.hasWaited ? limits.patience : limits.flush);
     try {
@@ -89,7 +89,7 @@ export class Runtime {
     this.#reportUnsent();
   }
 
-  #isSettled(): boolean {
+  #isDrained(): boolean {
     const { outbox, process } = this.sender;
     const isSent = !outbox.entries.length || outbox.entries.at(-1) === this.#abandoned;
     return isSent && !process.isOpen && !this.spans?.size;

@@ -145,7 +145,7 @@ export class Verdicts {
         const [taken, sent, body] = this.#next(history);
         const answer =
           body && this.sender.server.postNow<Answer>(PATH, body, deadline - Date.now());
-        this.#settle(history, taken, sent, answer || undefined);
+        this.#accept(history, taken, sent, answer || undefined);
       }
     }
   }
@@ -230,13 +230,13 @@ export class Verdicts {
   async #sendSome(history: History): Promise<void> {
     const [taken, sent, body] = this.#next(history);
     try {
-      this.#settle(history, taken, sent, body ? await this.post<Answer>(PATH, body) : undefined);
+      this.#accept(history, taken, sent, body ? await this.post<Answer>(PATH, body) : undefined);
     } catch (error) {
       if (!(error instanceof Refused && [400, 413].includes(error.status))) throw error;
       report(`could not have calls evaluated: ${messageOf(error)}`);
       history.isPartial = true;
       this.sender.lose("rejected");
-      this.#settle(history, taken, [], undefined);
+      this.#accept(history, taken, [], undefined);
     }
   }
 
@@ -256,7 +256,7 @@ export class Verdicts {
     return [taken, sent, `${head},"steps":[${steps.join(",")}]}`];
   }
 
-  #settle(history: History, taken: number, sent: Step[], answer: Answer | undefined): void {
+  #accept(history: History, taken: number, sent: Step[], answer: Answer | undefined): void {
     if (answer) {
       const isWhole = Array.isArray(answer.rulings) && answer.rulings.length === sent.length;
       if (!isWhole || typeof answer.run !== "string") throw this.sender.server.notOurs();

@@ -174,7 +174,7 @@ export class Outbox {
   }
 
   /** Take the batch for stored. False if the receipt is not one for this batch. */
-  settle({ stored, rejected }: Receipt): boolean {
+  acknowledge({ stored, rejected }: Receipt): boolean {
     const isRun = (run: unknown) => Array.isArray(run) && Number.isInteger(run[2]) && run[2] >= 0;
     if (!stored.every(isRun)) return false;
     if (stored.reduce((sum, run) => sum + run[2], 0) !== this.#numbered) return false;

@@ -191,7 +191,7 @@ export class Sender {
       if (left <= 0) return;
       const [began, beganUs] = [now(), wallUs()];
       try {
-        this.#settle(this.server.postNow(PATH, this.#batch(), left), began, beganUs);
+        this.#accept(this.server.postNow(PATH, this.#batch(), left), began, beganUs);
       } catch (error) {
         failed += this.#fail(error, began) ? 1 : 0;
       }
@@ -236,7 +236,7 @@ export class Sender {
     const timeout = limits.attempt + this.outbox.size / SLOWEST_BYTES_A_MS;
     this.outages.trying(timeout);
     try {
-      this.#settle(await this.server.post(PATH, this.#batch(), timeout), began, beganUs);
+      this.#accept(await this.server.post(PATH, this.#batch(), timeout), began, beganUs);
     } catch (error) {
       this.#fail(error, began);
     }
@@ -247,10 +247,10 @@ export class Sender {
     setImmediate(() => this.#schedule());
   }
 
-  #settle(receipt: Receipt, began: number, beganUs: number): void {
+  #accept(receipt: Receipt, began: number, beganUs: number): void {
     const { outbox } = this;
     this.#note(receipt, beganUs);
-    if (!outbox.settle(receipt)) {
+    if (!outbox.acknowledge(receipt)) {
       throw new Unavailable(`${this.server.url} gave a receipt for other events`);
     }
     this.#failures.clear();

@@ -100,7 +100,7 @@ function isStream(value: unknown): value is AsyncIterable<unknown> {
 
 function runBody(call: Call, body: () => unknown, signal: AbortSignal | undefined): unknown {
   if (call.refusal) throw call.refusal;
-  const settle = (returned: unknown) =>
+  const finish = (returned: unknown) =>
     call.run(async () => {
       try {
         return await returned;
@@ -111,9 +111,9 @@ function runBody(call: Call, body: () => unknown, signal: AbortSignal | undefine
     });
   try {
     const returned = call.within(body);
-    return isStream(returned) ? follow(call, returned, settle) : settle(returned);
+    return isStream(returned) ? follow(call, returned, finish) : finish(returned);
   } catch (error) {
-    return settle(Promise.reject(error));
+    return finish(Promise.reject(error));
   }
 }
 
@@ -121,14 +121,14 @@ function runBody(call: Call, body: () => unknown, signal: AbortSignal | undefine
 async function* follow(
   call: Call,
   stream: AsyncIterable<unknown>,
-  settle: (returned: unknown) => Promise<unknown>,
+  finish: (returned: unknown) => Promise<unknown>,
 ) {
   try {
     let last: unknown;
     for await (last of stepping(stream, (step) => call.within(step))) yield last;
-    await settle(last);
+    await finish(last);
   } catch (error) {
-    await settle(Promise.reject(error));
+    await finish(Promise.reject(error));
   } finally {
     call.end({ outcome: "cancelled" });
   }

@@ -83,7 +83,7 @@ class Callbacks {
     );
     const answer = { hookEventName: "PreToolUse" };
     if (reason === undefined) {
-      // Ours is the last answer, so it settles which of several rewrites runs.
+      // Ours is the last answer, so it decides which of several rewrites runs.
       return rewritten ? { hookSpecificOutput: { ...answer, updatedInput: rewritten } } : {};
     }
     const denial = { permissionDecision: "deny", permissionDecisionReason: reason };

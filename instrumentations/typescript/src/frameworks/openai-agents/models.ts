@@ -81,7 +81,7 @@ class Turn {
   ) {
     this.#model = [model._model, model.model, names.get(model)].find((n) => typeof n === "string");
     this.request = withRefusals(request, workflow.refusals);
-    if (Array.isArray(request.input)) workflow.settle(request.input);
+    if (Array.isArray(request.input)) workflow.recordUnstarted(request.input);
     workflow.asked.clear();
     workflow.offered = new Set(request.tools?.flatMap((one: Foreign) => [one.name, one.type]));
   }

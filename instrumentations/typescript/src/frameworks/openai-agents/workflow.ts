@@ -96,7 +96,7 @@ export class Workflow {
   }
 
   /** Records the calls that the SDK has answered by itself, and whose tool never started. */
-  settle(items: Foreign[]): void {
+  recordUnstarted(items: Foreign[]): void {
     for (const item of this.asked.size ? items.toReversed() : []) {
       const request = this.asked.get(item?.callId);
       if (!request || !/_(result|output)$/.test(item.type)) continue;
@@ -113,7 +113,7 @@ export class Workflow {
 
   /** Says how a run that returned has ended, and records the calls that wait for approval. */
   read(result: Foreign): Ending {
-    this.settle(result.newItems.map((item: Foreign) => item.rawItem));
+    this.recordUnstarted(result.newItems.map((item: Foreign) => item.rawItem));
     if (result.cancelled) return { outcome: "cancelled", error: this.options?.signal?.reason };
     if (!result.interruptions?.length) return { result: finalOutput(result) };
     for (const item of result.interruptions) {
