@@ -5,14 +5,16 @@ from typing import Any
 from msgspec import UNSET, Struct
 
 from otel_witness.query.records import Row
+from otel_witness.recording.recent import remember
 from otel_witness.records.schema import Event, Record
 
 STARTS = frozenset({Event.PRE_TOOL_USE, Event.USER_PROMPT_SUBMIT, Event.SUBAGENT_START})
 ENDS = frozenset({Event.POST_TOOL_USE, Event.STOP, Event.SUBAGENT_STOP})
 
-_OWN_PARENT = frozenset({Event.STOP, Event.SUBAGENT_STOP, Event.LATE_RESULT})
+_AGENT_ENDS = ENDS - {Event.POST_TOOL_USE}
+_OWN_PARENT = _AGENT_ENDS | {Event.LATE_RESULT}
 _AWAITED = 1000
-"""So many calls that ended other than well are kept, in case their result comes late."""
+"""So many that ended other than well are kept, in case a result or a span of theirs comes late."""
 
 RecordKey = tuple[str, int | None]
 """The origin of a journal, and a seq in it."""
@@ -34,7 +36,11 @@ def key_above(row: Row) -> RecordKey:
     return row.record.decision_origin or row.origin, above(row.record)
 
 
-class View(Struct, eq=False):
+def key_of(row: Row) -> RecordKey:
+    return row.origin, row.record.seq
+
+
+class View(Struct, eq=False, weakref=True):
     """One call, or one run of an agent, as far as its records have been read."""
 
     start: Row
@@ -75,36 +81,52 @@ class Views:
         self._open: dict[RecordKey, View] = {}
         self._awaited: dict[RecordKey, View] = {}
         self._runs: dict[str | None, View] = {}
+        self._agents: dict[tuple[str | None, ...], RecordKey] = {}
+
+    def around(self, row: Row) -> View | None:
+        """Give the call or agent that a row which is yet to be added stands under."""
+        return self._open.get(key := key_above(row)) or self._awaited.get(key)
 
     def add(self, row: Row) -> View | None:
         """Add a row to the call or agent that it starts, adds to or ends, and return that."""
         record = row.record
         if record.event in STARTS:
             return self._start(row)
-        if (seq := start_of(record)) is None:
-            return None
-        key = record.decision_origin or row.origin, seq
-        if (view := self._open.get(key) or self._awaited.pop(key, None)) is None:
+        key: RecordKey | None = None
+        if (seq := start_of(record)) is not None:
+            key = record.decision_origin or row.origin, seq
+        elif record.event in _AGENT_ENDS:  # it cannot name a start in an earlier journal
+            key = self._agents.get(_agent_of(record))
+        if key is None or (view := self._open.get(key) or self._awaited.get(key)) is None:
             return None
         view.rows.append(row)
-        if record.event in ENDS and view.end is None:
-            view.end = row
+        if view.end is not None:
+            del self._awaited[key]
+        elif record.event in ENDS:
+            view.end, first = row, view.start.record
             del self._open[key]
-            if self._runs.get(trace := view.start.record.trace_id) is view:
-                del self._runs[trace]
-            elif view.is_call and record.outcome not in ("ok", "denied"):
-                self._awaited[key] = view
-                if len(self._awaited) > _AWAITED:
-                    del self._awaited[next(iter(self._awaited))]
+            if first.event != Event.PRE_TOOL_USE:
+                self._agents.pop(_agent_of(first), None)
+                if self._runs.get(first.trace_id) is view:
+                    del self._runs[first.trace_id]
+            if record.outcome != "ok" and (record.outcome != "denied" or not view.is_call):
+                remember(self._awaited, key, view, _AWAITED)
         return view
 
     def _start(self, row: Row) -> View:
         record = row.record
+        key = row.origin, record.seq
         parent = self._open.get((row.origin, record.parent))
         if parent is None and record.event == Event.SUBAGENT_START:
             # With a journal for each agent, only the trace links an agent to its run.
             parent = self._runs.get(record.trace_id)
-        view = self._open[row.origin, record.seq] = View(row, [row], parent)
-        if parent is None and record.event != Event.PRE_TOOL_USE:
-            self._runs[record.trace_id] = view
+        view = self._open[key] = View(row, [row], parent)
+        if record.event != Event.PRE_TOOL_USE:
+            self._agents[_agent_of(record)] = key
+            if parent is None:
+                self._runs[record.trace_id] = view
         return view
+
+
+def _agent_of(record: Record) -> tuple[str | None, ...]:
+    return record.trace_id, record.span_id, record.agent

@@ -1,22 +1,29 @@
 """Counts calls, errors, refusals and gaps as the HTML report does: each once, where it happened."""
 
 from collections import deque
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Sequence
 from datetime import datetime, timedelta
+from operator import attrgetter
+from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec import Struct
 
 from otel_witness.errors import UsageError
-from otel_witness.query.calls import ENDS, STARTS, RecordKey, key_above
+from otel_witness.query.calls import ENDS, STARTS, RecordKey, View, Views, key_of
 from otel_witness.query.cursor import in_order
-from otel_witness.query.duplicates import MAX_WAIT_US, WINDOW, proxied_calls
+from otel_witness.query.duplicates import MAX_WAIT_US, Replicas, proxied_calls, span_of
 from otel_witness.query.filters import Filter, rules_of
 from otel_witness.query.journals import Query
 from otel_witness.query.records import Reader, Row
-from otel_witness.records.schema import Event, Record
+from otel_witness.recording.recent import remember
+from otel_witness.records.schema import Event
+from otel_witness.records.times import microseconds
 
 _HANDOFFS = Event.HANDOFF_SENT, Event.HANDOFF_RECEIVED
+_FAILURES = "error", "denied"
+_UNDECIDED = 20_000
+"""A later row can still change how so many of the newest failures, and verdicts, count."""
 
 
 class Calls(Struct):
@@ -66,189 +73,155 @@ def count(
     if (bucket_us := bucket // timedelta(microseconds=1)) <= 0:
         raise UsageError("a bucket must be longer than nothing")
     readers = [one for one in query.readers if journals is None or one.evidence.name in journals]
-    steps, counts = _Steps(readers), Counts()
+    counting = _Counting(readers, bucket_us, microseconds(since) or 0)
     for row in in_order(reader.rows(Filter(since=since, until=until)) for reader in readers):
-        if row.record.event == Event.EVALUATION and row.record.verdict != "allow":
-            counts.hidden_rules += row.record.commitment is not None and row.salted is None
-        steps.add(row)
-        for step in steps.let_go(WINDOW):
-            _add(counts, step, bucket_us)
-    for step in steps.let_go(0):
-        _add(counts, step, bucket_us)
-    counts.buckets = dict(sorted(counts.buckets.items()))
+        counting.add(row)
+    counting.add_failures(keep=0)
+    counts = counting.counts
+    counts.buckets = {at: one for at, one in sorted(counts.buckets.items()) if one != Totals()}
     for table in counts.tools, counts.rules, counts.models:
         for name in sorted(table, key=lambda name: (-table[name].calls, name)):
             table[name] = table.pop(name)  # type: ignore[assignment]
     return counts
 
 
-class _Step(Struct, eq=False):
-    """A start with its end, or one record alone."""
+class _Inside(Struct):
+    """What has happened directly inside a call or an agent."""
 
-    first: Record
-    origin: str
-    start: int
-    last: Record | None = None
-    run: Hashable = None
-    is_inside: bool = False
-    repeats: "_Step | None" = None
-    inner: "list[_Step] | None" = None
-    rules: dict[str, str] | None = None
-    keys: tuple[Hashable, ...] = ()
+    outer: "_Inside | None" = None
+    latest: Row | None = None
+    """The start of what began last."""
+    failures: dict[str | None, Row] = {}
+    """The last end with each outcome in `_FAILURES`."""
 
-    @property
-    def outcome(self) -> str | None:
-        return (self.last or self.first).outcome
+    def note(self, view: View) -> None:
+        if self.latest is None or view.start.time_us >= self.latest.time_us:
+            self.latest = view.start
+        if view.end is not None and _has_failed(view.end):
+            before = self.failures.get(view.outcome, view.end)
+            self.failures[view.outcome] = max(view.end, before, key=attrgetter("time_us"))
 
-    @property
-    def is_open(self) -> bool:
-        return self.last is None and self.first.event in STARTS
-
-    @property
-    def has_failed(self) -> bool:
-        return self.first.event != Event.MODEL_CALL and self.outcome in ("error", "denied")
-
-    def contain(self, step: "_Step") -> None:
-        step.is_inside = True
-        if step.run == self.run and (step.outcome or step.first.event in STARTS):
-            self.inner = self.inner or []
-            self.inner.append(step)
-
-    def passes_on_failure(self) -> bool:
-        """Tell whether it failed because a step inside it did: it began nothing after that."""
-        if not (begun := [one for one in self.inner or () if one.outcome or one.is_open]):
-            return False
-        latest = max(reversed(begun), key=lambda one: one.start)
-
-        def explains(one: _Step) -> bool:
-            end = one.last or one.first
-            later = _time(latest.first) - _time(end)
-            later = later or (latest.origin == one.origin and latest.first.seq - end.seq)
-            return later <= 0 and (self.outcome == "error" or one.outcome == "denied")
-
-        return any(one.has_failed and explains(one) for one in begun)
+    def explains(self, outcome: str | None) -> bool:
+        """Tell whether a failure was only passed on: nothing began after one in here."""
+        ends = (end for how, end in self.failures.items() if outcome in ("error", how))
+        return any(self.latest and not _is_after(self.latest, end) for end in ends)
 
 
-def _time(record: Record) -> int:
-    return record.span_time_us or record.time_us
+def _has_failed(end: Row) -> bool:
+    return end.record.outcome in _FAILURES and end.record.event != Event.MODEL_CALL
 
 
-class _Steps:
-    """Joins rows into steps, and keeps each until it has ended and many more have come."""
+def _is_after(one: Row, other: Row) -> bool:
+    """Compare two rows. Those that were written together have one time, but keep their order."""
+    if one.time_us != other.time_us:
+        return one.time_us > other.time_us
+    return one.origin == other.origin and one.record.seq > other.record.seq
 
-    def __init__(self, readers: Sequence[Reader]) -> None:
-        self._readers = readers
-        self._recent: deque[_Step] = deque()
-        self._still_open: dict[_Step, None] = {}
-        self._known: dict[Hashable, _Step] = {}
-        self._hosts: dict[RecordKey, RecordKey] | None = None
+
+class _Counting:
+    """Counts rows that come in order."""
+
+    def __init__(self, readers: Sequence[Reader], bucket_us: int, since_us: int) -> None:
+        self.counts, self._readers = Counts(), readers
+        self._bucket_us, self._since_us = bucket_us, since_us
+        self._views, self._replicas = Views(), Replicas()
+        self._hosts: dict[RecordKey, View] | None = None
+        self._inside: WeakKeyDictionary[View, _Inside] = WeakKeyDictionary()
+        self._failures: deque[tuple[str | None, _Inside, list[Calls]]] = deque()
+        self._handoffs: dict[tuple[str, str | None], View] = {}
+        self._verdicts: dict[Hashable, str] = {}
 
     def add(self, row: Row) -> None:
-        record = row.record
-        above = self._known.get(key_above(row))
-        if record.event in ENDS:
-            if record.event != Event.POST_TOOL_USE and record.parent is None:  # after a rotation
-                above = self._known.get(("agent", record.trace_id, record.span_id, record.agent))
-            if above is not None and above.is_open:
-                above.last = record
-                if self._still_open.pop(above, False) is None:
-                    self._recent.append(above)
-                return
-            above = None
-        self._recent.append(step := _Step(record, row.origin, row.time_us))
-        self._name(step, (row.origin, record.seq))
-        if record.event in STARTS and record.event != Event.PRE_TOOL_USE:
-            self._name(step, ("agent", record.trace_id, record.span_id, record.agent))
-        self._find_original(step, row)
-        call = above if above and record.decision is not None else step
-        named = call.repeats or step
-        inherited = above.run if above and not call.repeats else None
-        step.run = named.first.trace_id or inherited or (named.origin, named.first.seq)
-        if above is not None:
-            if call is above and above.first.span_time_us and not record.span_time_us:
-                step.start = above.start
-            above.contain(step)
-        if record.event == Event.EVALUATION:
-            judged = (above.repeats or above) if above else step
-            for name, verdict in rules_of(row.payload).items():
-                judged.rules = judged.rules or {}
-                judged.rules[name] = "observed" if record.enforced is False else verdict
-        elif record.event in _HANDOFFS and above is not None:
-            self._join_handoff(record, above)
+        record, is_copy, around = row.record, self._replicas.is_copy(row), self._views.around(row)
+        view = self._views.add(row)
+        if view is None or row not in (view.start, view.end):  # a record by itself
+            view = View(row, [row], end=row)
+        if row is view.start and (record.event in STARTS or record.outcome):
+            self._inside[view] = _Inside()
+            if around is not None and record.event not in ENDS:
+                self._put_inside(around, view)
+        if row is view.end and _has_failed(row):
+            self._note_failure(view, row, is_copy)
+        if record.event == Event.PRE_TOOL_USE:
+            host = self._host_of(view)
+            for one in () if is_copy or host else (self._tool(view), *self._totals(row)):
+                one.calls += 1
+        elif record.event == Event.MODEL_CALL and not is_copy:
+            model = self.counts.models.setdefault(record.model or "(unnamed)", Calls())
+            model.calls += 1
+            _add_outcome(model, record.outcome)
+        elif record.event == Event.GAP:
+            for total in self._totals(row):
+                total.gaps += 1
+        elif record.event == Event.EVALUATION:
+            self._add_verdicts(around or view, row)
+        elif record.event in _HANDOFFS and around is not None:
+            self._join_handoff(around, row)
 
-    def _name(self, step: _Step, key: Hashable) -> None:
-        self._known[key] = step
-        step.keys += (key,)
+    def _totals(self, row: Row) -> tuple[Totals, Totals]:
+        start = row.time_us - row.time_us % self._bucket_us
+        return self.counts.total, self.counts.buckets.setdefault(start, Totals())
 
-    def _find_original(self, step: _Step, row: Row) -> None:
-        """Link a second replica's copy of a span, and a proxy's record of its host's call."""
-        record = row.record
-        if record.span_id is not None and record.span_time_us is not None:
-            earlier = self._known.get(key := (record.trace_id, record.span_id, record.event))
-            if earlier is not None and earlier.origin != row.origin:
-                step.repeats = earlier
-            else:
-                self._name(step, key)
-        if record.server and record.event == Event.PRE_TOOL_USE:
-            if self._hosts is None:
-                self._hosts = {
-                    _key(attempt.start): _key(call.host.start)
-                    for call in proxied_calls(self._readers, record.time_us - MAX_WAIT_US)
-                    for attempt in call.attempts
-                }
-            step.repeats = self._known.get(self._hosts.get(_key(row))) or step.repeats
+    def _tool(self, call: View) -> Calls:
+        return self.counts.tools.setdefault(call.start.record.tool or "(unnamed)", Calls())
 
-    def _join_handoff(self, record: Record, above: _Step) -> None:
+    def _host_of(self, view: View) -> View | None:
+        """Give the call of the period at which this is a proxy's attempt."""
+        if not (view.start.record.server and view.is_call):
+            return None
+        if self._hosts is None:
+            self._hosts = {
+                key_of(attempt.start): call.host
+                for call in proxied_calls(self._readers, view.start.record.time_us - MAX_WAIT_US)
+                for attempt in call.attempts
+                if call.host.start.time_us >= self._since_us
+            }
+        return self._hosts.get(key_of(view.start))
+
+    def _put_inside(self, outer: View, view: View) -> None:
+        if view.start.record.trace_id in (None, outer.start.record.trace_id):
+            inside = self._inside[view].outer = self._inside[outer]
+            inside.note(view)
+
+    def _join_handoff(self, view: View, row: Row) -> None:
         """Put the agent that received a handoff inside the call that sent it."""
-        shared = record.binding or record.commitment
-        self._name(above, (record.event, shared, None, None, None))
-        sender, agent = (self._known.get((side, shared, None, None, None)) for side in _HANDOFFS)
-        if sender and agent and not agent.is_inside and sender.first.event == Event.PRE_TOOL_USE:
-            sender.contain(agent)
+        shared = row.record.binding or row.record.commitment
+        remember(self._handoffs, (row.record.event, shared), view)
+        sender, agent = (self._handoffs.get((side, shared)) for side in _HANDOFFS)
+        if sender and agent and sender.is_call and self._inside[agent].outer is None:
+            self._put_inside(sender, agent)
 
-    def let_go(self, keep: int) -> Iterator[_Step]:
-        """Give and forget all but the newest `keep`. Those that are open come only at the end."""
-        while len(self._recent) > keep:
-            if (step := self._recent.popleft()).is_open:
-                self._still_open[step] = None
-                continue
-            for key in step.keys:
-                if self._known.get(key) is step:
-                    del self._known[key]
-            yield step
-        yield from () if keep else self._still_open
+    def _note_failure(self, view: View, end: Row, is_copy: bool) -> None:
+        if (inside := self._inside[view]).outer is not None:
+            inside.outer.note(view)
+        host = self._host_of(view)
+        if not (is_copy or (host and host.outcome == view.outcome)):
+            tool = [self._tool(host or view)] if view.is_call else []
+            self._failures.append((view.outcome, inside, [*tool, *self._totals(end)]))
+            self.add_failures(keep=_UNDECIDED)
+
+    def add_failures(self, keep: int) -> None:
+        """Count all but the newest `keep` failures, which a later row may yet explain."""
+        while len(self._failures) > keep:
+            outcome, inside, tables = self._failures.popleft()
+            for one in () if inside.explains(outcome) else tables:
+                _add_outcome(one, outcome)
+
+    def _add_verdicts(self, view: View, row: Row) -> None:
+        """Count a call once for each rule that matched it, with that rule's last verdict."""
+        record, call = row.record, (self._host_of(view) or view).start
+        if record.verdict != "allow":
+            self.counts.hidden_rules += record.commitment is not None and row.salted is None
+        for name, verdict in rules_of(row.payload).items():
+            verdict = "observed" if record.enforced is False else verdict
+            key = name, span_of(call.record) or key_of(call)
+            rule, before = self.counts.rules.setdefault(name, Matches()), self._verdicts.get(key)
+            remember(self._verdicts, key, verdict, _UNDECIDED)
+            rule.calls += before is None
+            rule.blocked += (verdict == "block") - (before == "block")
+            rule.asked += (verdict == "ask") - (before == "ask")
 
 
-def _key(row: Row) -> RecordKey:
-    return row.origin, row.record.seq
-
-
-def _add(counts: Counts, step: _Step, bucket_us: int) -> None:
-    first, outcome, original = step.first, step.outcome, step.repeats
-
-    def totals(time_us: int) -> list[Totals]:
-        return [counts.total, counts.buckets.setdefault(time_us - time_us % bucket_us, Totals())]
-
-    own: list[Calls] = []
-    if first.event == Event.PRE_TOOL_USE:
-        own = [counts.tools.setdefault((original or step).first.tool or "(unnamed)", Calls())]
-        for one in () if original else (*own, *totals(step.start)):
-            one.calls += 1
-    elif first.event == Event.MODEL_CALL and not original:
-        model = counts.models.setdefault(first.model or "(unnamed)", Calls())
-        model.calls += 1
-        model.errors += outcome == "error"
-        model.denied += outcome == "denied"
-    elif first.event == Event.GAP:
-        for total in totals(step.start):
-            total.gaps += 1
-    is_copy = original is not None and original.outcome == outcome
-    if step.has_failed and not is_copy and not step.passes_on_failure():
-        for one in *own, *totals(_time(step.last or first)):
-            one.errors += outcome == "error"
-            one.denied += outcome == "denied"
-    for name, verdict in (step.rules or {}).items():
-        rule = counts.rules.setdefault(name, Matches())
-        rule.calls += 1
-        rule.blocked += verdict == "block"
-        rule.asked += verdict == "ask"
+def _add_outcome(calls: Calls, outcome: str | None) -> None:
+    calls.errors += outcome == "error"
+    calls.denied += outcome == "denied"

@@ -18,7 +18,7 @@ from otel_witness.query.cursor import in_order, written
 from otel_witness.query.filters import Filter
 from otel_witness.query.records import Reader, Row
 from otel_witness.records import search
-from otel_witness.records.schema import Event
+from otel_witness.records.schema import Event, Record
 
 WINDOW = 250_000
 """Replicas' copies that are further apart than this many records are both shown."""
@@ -51,22 +51,41 @@ def repeated_calls(late_calls: Iterable[Iterable[int]], readers: Sequence[Reader
     return Repeats(copies.total() - len(copies) + by_proxies, copies)
 
 
+def span_of(record: Record) -> tuple[str | None, ...] | None:
+    """Give what a record made from a finished span has in common with a replica's copy of it."""
+    if record.span_id is None or record.span_time_us is None:
+        return None
+    return record.trace_id, record.span_id, record.event, record.outcome
+
+
+class Replicas:
+    """Knows the spans of which the rows so far were records."""
+
+    def __init__(self) -> None:
+        self._recent: dict[int, str] = {}
+        self._older: dict[int, str] = {}
+
+    def is_copy(self, row: Row) -> bool:
+        """Take note of a row, and tell whether another journal has given that record of a span."""
+        if (span := span_of(row.record)) is None:
+            return False
+        key = hash(span)
+        if (self._recent.get(key) or self._older.get(key) or row.origin) != row.origin:
+            return True
+        self._recent[key] = row.origin
+        if len(self._recent) >= WINDOW:
+            self._recent, self._older = {}, self._recent
+        return False
+
+
 def without_replicas(rows: Iterable[Row], dropped: list[Row] | None = None) -> Iterator[Row]:
     """Drop each record of a span that another journal has already given, into `dropped`."""
-    recent: dict[int, str] = {}
-    older: dict[int, str] = {}
+    is_copy = Replicas().is_copy
     for row in rows:
-        record = row.record
-        if record.span_id is not None and record.span_time_us is not None:
-            key = hash((record.trace_id, record.span_id, record.event))
-            if (recent.get(key) or older.get(key) or row.origin) != row.origin:
-                if dropped is not None:
-                    dropped.append(row)
-                continue
-            recent[key] = row.origin
-            if len(recent) >= WINDOW:
-                recent, older = {}, recent
-        yield row
+        if not is_copy(row):
+            yield row
+        elif dropped is not None:
+            dropped.append(row)
 
 
 class ProxiedCall(Struct, eq=False):

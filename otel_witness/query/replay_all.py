@@ -113,7 +113,7 @@ def _whole_runs(rows: Iterable[Row]) -> tuple[list[Row], list[bytes], set[str | 
                 runs[run] = record.trace_id
             else:
                 shared.add(record.trace_id)
-        elif (start := start_of(record)) is None:
+        elif (start := start_of(record)) is None and record.event not in ENDS:
             continue
         elif record.decision_origin not in (None, row.origin):
             run = None
