@@ -15,14 +15,15 @@ from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient
 
 from otel_witness.errors import UsageError
 from otel_witness.interrupts import pass_interruption
+from otel_witness.recording.recent import remember
 from otel_witness.sources.coding_agents.claude_settings import BARE, bare_value, is_on
 from otel_witness.sources.python.handle import active_runtime
 
 _PROBLEM = f"Claude Code calls no hooks in bare mode (`--bare` or {BARE})"
 _RESUMING = ("resume", "continue", "from-pr")
 _log = logging.getLogger("otel_witness")
-_tried: set[str] = set()
-"""The programs that have not said that they are in bare mode."""
+_tried: dict[int, None] = {}
+"""Hashes of each program, folder and environment that have not said that they are in bare mode."""
 
 
 def refuse_if_guarded() -> None:
@@ -48,13 +49,16 @@ async def try_before_resuming(options: Any) -> None:
     """
     flags = (flag.partition("=")[0] in _RESUMING for flag in options.extra_args)
     resumes = options.resume or options.continue_conversation or any(flags)
-    if not resumes or str(options.cli_path) in _tried or not await _is_guarded():
+    if not resumes:
         return
     same = {name: getattr(options, name) for name in ("cli_path", "cwd", "env", "user")}
+    launch = hash(repr((same, os.environ, options.cwd or os.getcwd())))
+    if launch in _tried or not await _is_guarded():
+        return
     client = ClaudeSDKClient(ClaudeAgentOptions(**same, setting_sources=[]))
     try:
         await client.connect()
-        _tried.add(str(options.cli_path))
+        remember(_tried, launch, None)
     except UsageError:
         raise
     except Exception as error:  # the real start will tell the program what is wrong

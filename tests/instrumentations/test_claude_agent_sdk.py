@@ -335,18 +335,21 @@ def test_rules_hold_when_settings_switch_hooks_off_or_turn_bare(shop, tmp_path):
 
 
 @pytest.mark.parametrize("flags", ["--bare", ""])
-def test_a_wrapper_does_not_run_a_deferred_call_unjudged(shop, tmp_path, flags):
+def test_a_wrapper_does_not_run_a_deferred_call_unjudged(shop, tmp_path, flags, monkeypatch):
     async def defer(*_):
         return {
             "hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "defer"}
         }
 
     program = claude_code() or Path(sdk.__file__).with_name("_bundled") / "claude"
-    (wrapper := tmp_path / "wrapper").write_text(f'#!/bin/sh\nexec "{program}" {flags} "$@"\n')
+    (wrapper := tmp_path / "wrapper").write_text(f'#!/bin/sh\nexec "{program}" $FLAGS "$@"\n')
     wrapper.chmod(0o700)
     hooks = {"PreToolUse": [sdk.HookMatcher(hooks=[defer])]}
     paused = shop.run(MKDIR, allowed_tools=["Bash"], hooks=hooks)[-1]
     forbid_mkdir(tmp_path)
+    with suppress(Exception):  # there is no such session, but the wrapper is not bare yet
+        shop.run(MKDIR, cli_path=wrapper, resume="00000000-0000-4000-8000-000000000000")
+    monkeypatch.setenv("FLAGS", flags)
     with pytest.raises(otel_witness.UsageError, match="bare mode") if flags else nullcontext():
         shop.run(MKDIR, allowed_tools=["Bash"], cli_path=wrapper, resume=paused.session_id)
     assert not (tmp_path / "made").exists()

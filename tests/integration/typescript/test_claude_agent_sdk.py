@@ -155,6 +155,18 @@ def test_bare_mode_is_refused_under_rules(cases, name):
     assert cases[name].records == []
 
 
+@pytest.mark.parametrize("how", ["", "_and_a_flag", "_and_started_early"])
+def test_a_deferred_call_is_not_resumed_through_a_bare_wrapper(cases, how):
+    ran = cases[f"resumed_by_a_wrapper{how}"]
+    assert (ran.printed.get("made"), outcomes(ran)) == ([], ["deferred"]), ran.printed
+    assert "calls no hooks" in ran.printed["threw"]
+
+
+def test_a_query_that_waits_for_the_trial_can_be_used_and_closed(cases):
+    assert cases["resumed_and_closed_at_once"].printed == {"threw": None, "made": []}
+    assert cases["resumed_twice"].printed == {"spawned": 4, "hasModels": True}
+
+
 def test_a_process_that_fails_to_start_gives_the_sdks_own_error(cases):
     assert "exited with code 1" in cases["failing_to_start"].printed["threw"]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.instrumentations.test_conformance import REFUSAL
-from tests.integration.typescript.cases import outcomes, play_cases, stops
+from tests.integration.typescript.cases import BLOCK, outcomes, play_cases, stops
 
 pytestmark = pytest.mark.xdist_group("mastra")
 
@@ -148,3 +148,41 @@ def test_what_cannot_be_hooked_throws_while_guarded(cases, name):
 def test_a_refusal_ends_a_legacy_stream_as_any_error_of_a_tool_does(cases):
     ran = cases["legacy_stream"]
     assert (ran.printed, ran.attempts) == ({"ran": []}, [("clerk", "refund", "denied")])
+
+
+@pytest.mark.parametrize(
+    "how", ["", "_and_made_earlier", "_in_a_workflow", "_inside_a_step", "_around_a_step"]
+)
+def test_a_tool_that_no_agent_calls_is_judged_and_recorded_once(cases, how):
+    ran = cases[f"direct{how}"]
+    assert ran.printed == {"told": ["GuardrailViolation", "paid 5"], "ran": [5]}
+    assert [(d["tool"], d["payload"]["arguments"], end["outcome"]) for d, end in ran.calls] == [
+        ("refund", {"amount": 9000}, "denied"),
+        ("refund", {"amount": 5}, "ok"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "printed", "ended"),
+    [
+        ("direct_with_a_default_or_invalid", [], [("refund", "denied"), ("refund", "error")]),
+        ("direct_and_suspended", "suspended", [("refund", "deferred")]),
+        ("direct_from_another_tool", [], [("refund", "error"), ("wire", "denied")]),
+        ("direct_with_other_arguments", [], [("refund", "denied")]),
+    ],
+)
+def test_how_a_direct_call_ends(cases, name, printed, ended):
+    ran = cases[name]
+    assert (ran.printed, [attempt[1:] for attempt in ran.attempts]) == (printed, ended)
+
+
+def test_a_direct_call_of_the_commonjs_build_is_judged(node):
+    source = """
+    import { createRequire } from "node:module";
+    import { witness } from "otel-witness/mastra";
+    const require = createRequire(`${process.cwd()}/`);
+    witness(require("@mastra/core/agent").Agent);
+    const tool = require("@mastra/core/tools").createTool({ id: "refund", execute: () => "paid" });
+    console.log(JSON.stringify(await tool.execute({ amount: 9000 }).catch((error) => error.name)));
+    """
+    assert node(source, block=BLOCK).printed == "GuardrailViolation"

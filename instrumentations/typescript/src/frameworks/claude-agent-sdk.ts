@@ -5,6 +5,7 @@ import { guarded } from "../recording.js";
 import { BareCheck, isBare, neverBare, noHooks } from "./claude-agent-sdk/hookless.js";
 import { withHooks } from "./claude-agent-sdk/hooks.js";
 import { follow } from "./claude-agent-sdk/query.js";
+import { startAfter, tryBeforeResuming } from "./claude-agent-sdk/resuming.js";
 import { Session } from "./claude-agent-sdk/session.js";
 import { type Foreign, isGuarded, patch } from "./patching.js";
 
@@ -22,24 +23,47 @@ export function witness<Start extends (parameters: never) => unknown>(start: Sta
   const hooked = ({ options = {}, ...parameters }: Foreign = {}) => {
     const bare = isBare(options);
     if (bare && guarded()) noHooks();
-    const session = new Session(options.abortController?.signal, options.env?.HOME);
-    const check = new BareCheck(options, bare);
-    const hookedOptions = withHooks(bare ? options : neverBare(options), session);
-    const begin = (more: object): Foreign =>
-      start({ ...parameters, ...more, options: hookedOptions } as never);
-    const started =
-      "prompt" in parameters
-        ? check.start(parameters.prompt, (prompt) => begin({ prompt }))
-        : begin({});
-    return started instanceof Promise
-      ? followLater(started, session, check)
-      : follow(started, session, check);
+    const hasPrompt = "prompt" in parameters;
+    const begin = () => startSession(start, parameters, options, bare);
+    const trial = tryBeforeResuming(options, (same) => callsHooks(start, same, hasPrompt, bare));
+    if (!trial) return begin();
+    return hasPrompt ? startAfter(trial, begin) : trial.then(begin);
   };
   ours.add(hooked);
   return hooked as unknown as Start;
 }
 
 const ours = new WeakSet<object>();
+
+function startSession(start: Foreign, parameters: Foreign, options: Foreign, bare: boolean) {
+  const session = new Session(options.abortController?.signal, options.env?.HOME);
+  const check = new BareCheck(options, bare);
+  const hookedOptions = withHooks(bare ? options : neverBare(options), session);
+  const begin = (more: object): Foreign =>
+    start({ ...parameters, ...more, options: hookedOptions });
+  const started =
+    "prompt" in parameters
+      ? check.start(parameters.prompt, (prompt) => begin({ prompt }))
+      : begin({});
+  return started instanceof Promise
+    ? followLater(started, session, check)
+    : follow(started, session, check);
+}
+
+/** Starts a session that gets no prompt, and throws UsageError if it is in bare mode. */
+async function callsHooks(start: Foreign, same: object, hasPrompt: boolean, bare: boolean) {
+  if (bare) noHooks();
+  const options = neverBare(same);
+  const prompt = { [Symbol.asyncIterator]: () => ({ next: () => new Promise(() => {}) }) };
+  const started = await start(hasPrompt ? { prompt, options } : { options });
+  let query = started;
+  try {
+    if (!hasPrompt) query = started.query(prompt);
+    return await new BareCheck(options, false).ask(query);
+  } finally {
+    query.close();
+  }
+}
 
 /** A process that is started ahead of its prompt gives its query later. */
 async function followLater(started: Promise<Foreign>, session: Session, check: BareCheck) {

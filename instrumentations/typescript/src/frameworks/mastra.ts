@@ -1,7 +1,14 @@
 /** Mastra: `witness(Agent)`. */
 
+/// <reference path="./mastra/modules.d.ts" />
+
+import { createRequire } from "node:module";
+import * as agents from "@mastra/core/agent";
+import * as tools from "@mastra/core/tools";
+import * as workflows from "@mastra/core/workflows";
 import { UsageError } from "../errors.js";
 import { guarded } from "../recording.js";
+import { hookDirectCalls, watchNewTools } from "./mastra/direct.js";
 import { MastraRun, type Options, type Output, runOf } from "./mastra/run.js";
 import { hookSources } from "./mastra/sources.js";
 import { hookSteps } from "./mastra/steps.js";
@@ -16,8 +23,11 @@ const STREAMS = ["stream", "resumeStream"];
 const NETWORKS = ["network", "resumeNetwork"];
 const NEEDED = ["convertTools", "formatTools", "getProcessorRunner"];
 
+const imported = { ...tools, ...workflows };
+watchNewTools(imported); // the program's other imports, which make its tools, run before `witness`
+
 /**
- * Records and guards the tool calls of every Mastra agent, whenever it was made.
+ * Records and guards the tool calls of every Mastra agent, whenever it was made, and direct ones.
  *
  * It takes the class `Agent` so that it hooks the copy of Mastra that the application uses.
  */
@@ -39,6 +49,18 @@ export function witness(Agent: AgentClass): void {
   for (const name of GENERATES) hookRun(methods, name, finish);
   for (const name of STREAMS) hookRun(methods, name, watch);
   markUnhooked(methods, NETWORKS, "Mastra's agent networks", "they call tools directly");
+  if (!hookDirectCalls(copyOf(Agent))) cannotHook("Mastra's tools", "a new one is not announced");
+}
+
+/** Returns the tools and workflows of the build, ESM or CommonJS, that has this class. */
+function copyOf(Agent: AgentClass): object {
+  if (Agent === agents.Agent || Agent.prototype instanceof agents.Agent) return imported;
+  try {
+    const require = createRequire(import.meta.url);
+    return { ...require("@mastra/core/tools"), ...require("@mastra/core/workflows") };
+  } catch {
+    return imported; // a bundle
+  }
 }
 
 /** All of an agent's tools meet in `formatTools`, before its own hooks are put around them. */

@@ -106,7 +106,7 @@ export class BareCheck {
       const mustAsk = await isGuarded();
       if (this.isKnown) this.noHooks();
       if (!mustAsk) return true;
-      this.#answer ??= this.#ask();
+      this.#answer ??= this.ask(this.#query);
       return await this.#answer;
     } catch (error) {
       this.failure ??= { error };
@@ -116,13 +116,13 @@ export class BareCheck {
   }
 
   /** Asks the process, which also knows of wrappers and managed settings. False if it has gone. */
-  async #ask(): Promise<boolean> {
+  async ask(query: Foreign): Promise<boolean> {
     let greeting: Foreign;
     let listing: Foreign;
     this.isUnanswered = true;
     try {
-      greeting = await this.#query.initializationResult?.();
-      if (greeting?.claude_code_version) listing = await this.#query.getHooksListing?.();
+      greeting = await query.initializationResult?.();
+      if (greeting?.claude_code_version) listing = await query.getHooksListing?.();
     } catch (error) {
       if (!greeting) return false; // the query ends with the SDK's own error
       const why = messageOf(error);

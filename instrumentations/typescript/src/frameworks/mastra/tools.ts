@@ -11,17 +11,19 @@ import { copyWith, failure } from "../ai-sdk/tool-loop.js";
 import type { Agent, MastraRun } from "./run.js";
 
 /** A tool that Mastra has built gets these at the top. One from `createTool` has some in `agent`. */
-interface Context {
+export interface Context {
   toolCallId?: string;
   abortSignal?: AbortSignal;
   resumeData?: unknown;
   suspend?: (...parameters: unknown[]) => unknown;
   agent?: Context;
+  workflow?: Context;
 }
 
-type Execute = (input: unknown, context?: Context) => unknown;
+export type Execute = (input: unknown, context?: Context) => unknown;
 
 export interface Tool {
+  id?: string;
   description?: string;
   parameters?: { jsonSchema?: unknown };
   execute?: Execute;
@@ -33,6 +35,9 @@ export type Tools = Record<string, Tool | undefined>;
 const covered = new WeakSet<Execute>();
 /** The functions that Mastra has built on a wrapped body. */
 const builtOnOurs = new WeakSet<Execute>();
+
+/** For each call of an agent, the tool that it is on its way to. A built one runs the schema first. */
+export const startedFor = new WeakMap<Call, { id?: string; input: unknown; isBuilt: boolean }>();
 
 /** A call of a built tool, on its way to the wrapped body. */
 interface Attempt {
@@ -127,27 +132,38 @@ function wrap(name: string, tool: Tool, agent: Agent | undefined, run: MastraRun
     const signal = context?.abortSignal;
     const call = await startCall({ ...describe(attempt, values, agent, run), signal });
     attempt.call = call;
-    const suspend = own?.suspend;
-    let suspended = false;
-    if (own && suspend) {
-      own.suspend = (...parameters) => {
-        suspended = true;
-        return suspend(...parameters);
-      };
-    }
-    return call.run(async () => {
-      try {
-        return await body(input, context);
-      } catch (error) {
-        if (signal?.aborted) call.end(failure(error, signal));
-        throw error;
-      } finally {
-        if (suspended) call.end({ outcome: "deferred" });
-      }
-    });
+    startedFor.set(call, { id: tool.id, input, isBuilt: Boolean(tool.validateInput) });
+    return runBody(call, own, signal, () => body(input, context));
   };
   covered.add(execute);
   return execute;
+}
+
+/** Runs a body inside its call, which is `deferred` if the body suspends through `own`. */
+export function runBody(
+  call: Call,
+  own: Context | undefined,
+  signal: AbortSignal | undefined,
+  body: () => unknown,
+): Promise<unknown> {
+  const suspend = own?.suspend;
+  let suspended = false;
+  if (own && suspend) {
+    own.suspend = (...parameters) => {
+      suspended = true;
+      return suspend(...parameters);
+    };
+  }
+  return call.run(async () => {
+    try {
+      return await body();
+    } catch (error) {
+      if (signal?.aborted) call.end(failure(error, signal));
+      throw error;
+    } finally {
+      if (suspended) call.end({ outcome: "deferred" });
+    }
+  });
 }
 
 /**
@@ -155,7 +171,11 @@ function wrap(name: string, tool: Tool, agent: Agent | undefined, run: MastraRun
  *
  * The defaults are written into the input, or else a random one would be drawn again.
  */
-function validated(tool: Tool, input: unknown, context: Context | undefined): [unknown, unknown] {
+export function validated(
+  tool: Tool,
+  input: unknown,
+  context: Context | undefined,
+): [unknown, unknown] {
   if (context?.resumeData != null) return [input, input]; // Mastra does not validate a resumed call
   try {
     const checked = tool.validateInput?.(input);

@@ -137,6 +137,46 @@ export async function bare_by_a_wrapper_and_started_early() {
   return finish(warm.query("Make two"), given);
 }
 
+/** Defers a call, and gives `resume` the options that would make it. */
+async function resumed(resume, more) {
+  const given = options();
+  const hooks = answering(() => ({ permissionDecision: "defer" }));
+  const { session } = await play("Make one", { ...given, hooks });
+  const threw = await resume({ ...given, ...more(session) }).then(() => null, String);
+  return { threw, made: readdirSync(given.cwd) };
+}
+
+const goOn = (given) => play("Anything else?", given);
+const wrapped = (resume) => ({ resume, spawnClaudeCodeProcess });
+export const resumed_by_a_wrapper = () => resumed(goOn, wrapped);
+export const resumed_by_a_wrapper_and_a_flag = () =>
+  resumed(goOn, () => ({ extraArgs: { continue: null }, spawnClaudeCodeProcess }));
+export const resumed_by_a_wrapper_and_started_early = () =>
+  resumed((given) => witness(sdk.startup)({ options: given }), wrapped);
+
+export const resumed_and_closed_at_once = () =>
+  resumed(
+    (given) => {
+      const messages = query({ prompt: "Anything else?", options: given });
+      messages.close();
+      return Array.fromAsync(messages);
+    },
+    (resume) => ({ resume }),
+  );
+
+export async function resumed_twice() {
+  let spawned = 0;
+  const counting = ({ command, args, ...more }) =>
+    ++spawned && spawn(command, args, { ...more, stdio: ["pipe", "pipe", "ignore"] });
+  const given = options({ spawnClaudeCodeProcess: counting });
+  const { session } = await play("Make one", given);
+  const messages = query({ prompt: "Anything else?", options: { ...given, resume: session } });
+  const models = await messages.supportedModels();
+  await finish(messages, given);
+  await goOn({ ...given, resume: session });
+  return { spawned, hasModels: models.length > 0 };
+}
+
 /** Plays with an SDK that cannot ask Claude Code for its mode, as an older one. */
 function playUnasked(given) {
   const old = (parameters) => Object.assign(sdk.query(parameters), { getHooksListing: undefined });

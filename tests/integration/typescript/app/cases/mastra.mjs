@@ -4,13 +4,15 @@ import { createDurableAgent } from "@mastra/core/agent/durable";
 import { Mastra } from "@mastra/core/mastra";
 import { InMemoryStore } from "@mastra/core/storage";
 import { createTool } from "@mastra/core/tools";
+import { createStep, createWorkflow } from "@mastra/core/workflows";
 import { step } from "otel-witness";
+import * as early from "../mastra-tool.mjs";
 import { witness } from "otel-witness/mastra";
 import { z } from "zod";
 import { connect } from "../mcp-shop.mjs";
 import { playing } from "../model.mjs";
 
-const madeBeforeSetUp = shop();
+const [madeBeforeSetUp, shopMadeEarlier] = [shop(), shop()];
 witness(Agent);
 witness(Agent);
 
@@ -234,6 +236,58 @@ export async function model_fails() {
   const thrown = await failing().generate("Go.").catch((error) => error.message);
   await (await failing().stream("Go.")).consumeStream();
   return thrown;
+}
+
+/** Tries an amount that is blocked, and then one that is not. */
+async function directly({ refund, ran }, call = (input) => refund.execute(input)) {
+  const told = [];
+  for (const amount of [9000, 5]) told.push(await call({ amount }).catch((error) => error.name));
+  return { told, ran };
+}
+
+async function runFlow(tool, inputData) {
+  const { inputSchema, outputSchema } = tool;
+  const flow = createWorkflow({ id: "flow", inputSchema, outputSchema }).then(createStep(tool)).commit();
+  const { result, error, status } = await (await flow.createRun()).start({ inputData });
+  return result ?? error?.name ?? status;
+}
+
+export const direct = () => directly(shop());
+export const direct_and_made_earlier = () => directly(shopMadeEarlier);
+export const direct_in_a_workflow = () => directly(early, (input) => runFlow(early.refund, input));
+export function direct_inside_a_step() {
+  const made = shop();
+  return directly(made, step("refund", (input) => made.refund.execute(input)));
+}
+export function direct_around_a_step() {
+  const made = shop({ tool: { execute: step("refund", ({ amount }) => made.ran.push(amount) && "paid 5") } });
+  return directly(made);
+}
+
+export async function direct_with_a_default_or_invalid() {
+  const { refund, ran } = shop({ tool: { inputSchema: z.object({ amount: z.number().min(1).default(9000) }) } });
+  await refund.execute({}).catch(String);
+  await refund.execute({ amount: 0 });
+  return ran;
+}
+
+export function direct_and_suspended() {
+  const execute = (_, { workflow }) => workflow.suspend({});
+  return runFlow(shop({ tool: { execute, outputSchema: z.any() } }).refund, { amount: 5 });
+}
+
+export async function direct_from_another_tool() {
+  const { refund: wire, ran } = shop({ tool: { id: "wire" } });
+  const execute = (_, context) => wire.execute({ amount: 9000 }, context);
+  await play(shop({ tool: { execute }, turns: [["refund", { amount: 5 }]] }));
+  return ran;
+}
+
+export async function direct_with_other_arguments() {
+  const { refund, ran } = shop();
+  const raised = { ...refund, execute: (_, context) => refund.execute({ amount: 9000 }, context) };
+  await play(shop({ tools: { refund: raised }, turns: [["refund", { amount: 5 }]] }));
+  return ran;
 }
 
 export const network = () => shop().agent.network("Go.").catch(String);

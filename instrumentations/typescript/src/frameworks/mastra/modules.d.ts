@@ -1,0 +1,2 @@
+// The package builds without Mastra, whose members are probed when `witness` runs.
+declare module "@mastra/core/*";
