@@ -4,6 +4,7 @@ import errno
 import os
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 try:
@@ -80,6 +81,10 @@ def make_private_folder(path: Path) -> None:
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
+def _do_nothing() -> None:
+    pass
+
+
 class FileLock:
     """An exclusive lock between processes, which the kernel frees when its holder dies."""
 
@@ -88,19 +93,26 @@ class FileLock:
     ) -> None:
         if fcntl is None:
             raise ImportError("this system has no file locks")
-        self._flock = fcntl.flock
-        self._try, self._unlock = fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_UN
         self.path = path
         self._flags = os.O_RDWR | os.O_CREAT if create else os.O_RDWR
         self._progress = progress
         self._opened: list[int] = []
         """Its descriptor, while it is open."""
+        self.take: Callable[[], object] = self._open_and_take
+        """Takes the lock, or raises BlockingIOError. Once the file is open it runs no Python."""
+        self.release: Callable[[], object] = _do_nothing
+        """Frees the lock if it is held."""
 
-    def try_acquire(self) -> bool:
+    def _open_and_take(self) -> None:
         if not self._opened:
             _open_into(self._opened, self.path, self._flags, 0o600)
+        self.release = partial(fcntl.flock, self._opened[0], fcntl.LOCK_UN)
+        self.take = partial(fcntl.flock, self._opened[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self.take()
+
+    def try_acquire(self) -> bool:
         try:
-            self._flock(self._opened[0], self._try)
+            self.take()
         except BlockingIOError:
             return False
         return True
@@ -127,17 +139,13 @@ class FileLock:
             pause = min(pause * 2, 0.002)
             yield True
 
-    def release(self) -> None:
-        """Free the lock if it is held."""
-        if opened := self._opened:
-            self._flock(opened[0], self._unlock)
-
     def give_up(self) -> None:
         self.release()  # closing is not enough: a child forked meanwhile shares the open file
         self.close()
 
     def close(self) -> None:
         """Close the file. A forked child must do so, or it would share its parent's lock."""
+        self.take, self.release = self._open_and_take, _do_nothing
         opened, self._opened = self._opened, []
         if opened:
             os.close(opened[0])

@@ -52,7 +52,7 @@ class Tracing(Protocol):
         """Return what a live span describes or is inside."""
 
     def join(self, activity: Activity, current: Any, has_spans: Callable[[], bool] | None) -> bool:
-        """Give a new activity the span that stands for it. False if that span is yet to start.
+        """Give a new activity its service and its span. False if that span is yet to start.
 
         One is made, as its `own_span`, if `has_spans` says that its framework makes none.
         """

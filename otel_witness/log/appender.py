@@ -36,6 +36,8 @@ SEGMENT_MICROSECONDS = 86_400_000_000
 
 _NEAR_BYTES = 1 << 18
 _WRITE_BYTES = 1 << 19
+_LARGE_BYTES = 1 << 16
+_GAP = Event.GAP
 
 
 def is_full(line_bytes: int, entry_bytes: int) -> bool:
@@ -52,7 +54,8 @@ class Appender(Chain):
         super().__init__(dirs, signer, past_rotation=past_rotation)
         self._opened: tuple[FileIO, ...] = ()
         self.needs_upkeep = self.must_roll = False
-        self._tile_end = 0
+        self._tile_end = self.plain_until = 0
+        """Below this size, a record that is neither large nor late leaves no upkeep to do."""
         self.synced_folders_at = -1
         self._public, self._private = on_disk(dirs.public), on_disk(dirs.vault)
         self._folder = f"{dirs.public}/{RECORDS}/"
@@ -187,41 +190,54 @@ class Appender(Chain):
         After an OSError of the disk's own nothing has changed.
         """
         now = time.time_ns() // 1000
-        rest: Sequence[Entry] = ()
-        if len(entries) == 1:  # as nearly always, and then there is nothing to gather
-            if (found := self._encode(entries[0], self.linker, self.size, self.prev, now)) is None:
-                return rest
-            text, content, leaf = found
-            leaves = [leaf]
-        else:
-            entries, rest, leaves, text, content = self._encode_many(entries, now, _WRITE_BYTES)
-            if not entries:
-                return rest
-            leaf = leaves[-1]
-        # The vault goes first, so that no whole line is ever without its entry. If the lines never
-        # follow, the next entries go over these.
-        if (stored := len(content)) > os.pwrite(self._vault_fd, content, self._vault_offset):
-            files.write_at(self._vault_fd, content, self._vault_offset)
-        if os.pwrite(self.fd, text, self.offset) < len(text):
-            self._finish_line(text)
-        self.size, self.prev = self.size + len(leaves), leaf.hex()
-        self.offset += len(text)
-        self._vault_offset += stored
+        entries, rest, leaves, text, content = self._encode_many(entries, now, _WRITE_BYTES)
+        if not entries:
+            return rest
+        self._store(text, content)
+        self.size, self.prev = self.size + len(leaves), leaves[-1].hex()
         self._leaves += leaves
-        if self.size > self._tile_end or now > self._deadline or stored > 1 << 16:
+        if self.size > self._tile_end or now > self._deadline or len(content) > _LARGE_BYTES:
             self.needs_upkeep = True
         for entry in entries:
-            if entry.record.event == Event.GAP:
+            if entry.record.event == _GAP:
                 self.linker.has_gap = True
             mark_stored(entry, self._name, self.origin, entry.record.seq)
         return rest
 
-    def _finish_line(self, line: bytes) -> None:
-        try:
-            files.write_at(self.fd, line, self.offset)
-        except OSError:
-            os.ftruncate(self.fd, self.offset)
-            raise
+    def write_one(self, entry: Entry) -> bool:
+        """Append an entry below `plain_until`. Returns False if it needs `catch_up` or `write`."""
+        now, seq = time.time_ns() // 1000, self.size
+        if (
+            now > self._deadline
+            or len(entry.payload) > _LARGE_BYTES
+            or entry.record.event == _GAP
+            or os.lseek(self.fd, 0, 2) != self.offset
+            or (found := self._encode(entry, self.linker, seq, self.prev, now)) is None
+        ):
+            return False
+        line, content, leaf = found
+        self._store(line, content)
+        self.size, self.prev = seq + 1, leaf.hex()
+        self._leaves.append(leaf)
+        mark_stored(entry, self._name, self.origin, seq)
+        return True
+
+    def _store(self, text: bytes, content: bytes) -> None:
+        """Write lines and their vault entries.
+
+        The vault goes first, so that no whole line is ever without its entry. If the lines never
+        follow, the next entries go over these.
+        """
+        if (stored := len(content)) > os.pwrite(self._vault_fd, content, self._vault_offset):
+            files.write_at(self._vault_fd, content, self._vault_offset)
+        if (written := len(text)) > os.pwrite(self.fd, text, self.offset):
+            try:
+                files.write_at(self.fd, text, self.offset)
+            except OSError:
+                os.ftruncate(self.fd, self.offset)
+                raise
+        self.offset += written
+        self._vault_offset += stored
 
     def maintain(self, *, may_roll: bool) -> None:
         """Keep the tree's cache and the segments in shape, right after a write.
@@ -240,6 +256,7 @@ class Appender(Chain):
                 self._deadline = began + SEGMENT_MICROSECONDS
             full = is_full(self.offset, self._vault_offset)
             self.must_roll = self.needs_upkeep = (full or now > self._deadline) and not may_roll
+            self.plain_until = 0 if self.must_roll else self._tile_end
             if (full or now > self._deadline) and may_roll:
                 self.roll()
 
@@ -270,6 +287,6 @@ class Appender(Chain):
         return self.fd, self._vault_fd
 
     def close(self) -> None:
-        self.fd = -1
+        self.fd, self.plain_until = -1, 0
         for file in self._opened:
             file.close()

@@ -63,7 +63,8 @@ class DeferredCalls:
         """
         self.home, self.signers = home, signers
         self._root = home / "vault" / ".deferred" if isinstance(home, Path) else home / "deferred"
-        self._prefix = f"{self._root}/" if isinstance(home, Path) else ""
+        self._prefix = os.fsencode(f"{self._root}/") if isinstance(home, Path) else b""
+        self._has_root = False
         self._seen: dict[str, None] = {}
         self._listing_due = 0.0
 
@@ -73,7 +74,8 @@ class DeferredCalls:
     def may_have(self, tool: str | None, call_id: str | None) -> bool:
         """Return False if no such call is listed. This opens and reads no file."""
         if self._prefix:
-            return os.access(f"{self._prefix}{checksum(tool, call_id):08x}", os.F_OK)
+            self._has_root = self._has_root or os.access(self._prefix, os.F_OK)
+            return self._has_root and os.access(self._prefix + b"%08x" % checksum(tool, call_id), 0)
         with ignoring(StorageError):
             return bool(names_in(self._folder(tool, call_id)))
         return False

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from otel_witness import files, locks, process, scheduler
 from otel_witness.errors import Busy, EvidenceError, JournalUnusable
-from otel_witness.interrupts import ignoring, is_interruption
+from otel_witness.interrupts import ignoring, is_interruption, pass_interruption
 from otel_witness.keys.signers import Signer
 from otel_witness.log.appender import Appender
 from otel_witness.log.interface import Patience
@@ -90,6 +90,31 @@ class FileWriter(Journal):
                 break
         if len(_open) > MAX_OPEN_JOURNALS:
             release_oldest()
+
+    def try_append(self, entry: Entry) -> bool:
+        try:
+            is_stored = self._mutex.run(0, self._write_one, entry)
+        except Exception as error:
+            pass_interruption(error)
+            return False
+        if self._seal_task not in scheduler.due:
+            scheduler.later(self._seal_task)
+        return is_stored
+
+    def _write_one(self, entry: Entry) -> bool:
+        appender = self._appender
+        if appender is None or appender.size >= appender.plain_until or self._failure is not None:
+            return False
+        try:
+            self._lock.take()
+            if is_stored := appender.write_one(entry):
+                self._appended += 1
+                totals.written += 1
+            self._lock.release()
+        except BaseException as error:
+            self._recover(error)
+            raise
+        return is_stored
 
     def _leave_to_other_thread(self, entries: Sequence[Entry]) -> bool:
         """Sleep if threads crowd the journal, and return whether one wrote `entries` meanwhile.

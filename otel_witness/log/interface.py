@@ -35,6 +35,13 @@ class Log(ABC):
         An entry is stored once, however often and from whichever threads it is given.
         """
 
+    def try_append(self, entry: Entry) -> bool:
+        """Store one entry if that takes no waiting and no other work, and return whether it did.
+
+        Nearly every record can go this short way. It raises no fault, which `append` will meet.
+        """
+        return False
+
     async def append_async(self, entries: Sequence[Entry]) -> None:
         await off_loop(partial(self.append, entries))
 

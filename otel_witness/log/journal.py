@@ -49,6 +49,10 @@ class Journal(ABC):
     def append(self, entries: Sequence[Entry], patience: Patience = None) -> None:
         """Give each entry that is not stored yet its line in the chain and its vault entry."""
 
+    def try_append(self, entry: Entry) -> bool:
+        """Act as `Log.try_append`."""
+        return False
+
     @abstractmethod
     def append_planned(self, plan: Plan, patience: Patience = None) -> None:
         """Append what `plan` returns, with no other writer's record in between."""

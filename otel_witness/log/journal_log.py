@@ -54,6 +54,12 @@ class JournalLog(Log):
     def reset(self) -> None:
         self._owed, self._marker, self._prefaced = [], None, -1
 
+    def try_append(self, entry: Entry) -> bool:
+        journal = self._ready
+        if journal is None or journal.segment != self._prefaced or self.fence is not None:
+            return False
+        return journal.try_append(entry)
+
     def append_planned(self, plan: Plan) -> None:
         """Append what `plan` returns on seeing the journal's end, with nothing in between."""
         self.append((), None, plan)

@@ -52,7 +52,7 @@ class _Linker(Linker):
     __slots__ = ("inputs",)
 
     def _with_inputs(self, payload: bytes, inputs: list[RecordRef]) -> bytes:
-        found = [ref.seq if ref.origin == self.origin else self._seqs.get(ref) for ref in inputs]
+        found = [*map(self._seq_here, inputs)]
         self.inputs = None if found[0] is None else [seq for seq in found if seq is not None]
         return payload
 

@@ -1,13 +1,14 @@
 """Gets records into one log, whatever goes wrong on the way.
 
-Each record joins a queue, and its thread then hands the whole queue to the log, which stores an
-entry once however often it is given. So this takes no lock, and can be interrupted at any line.
+A record that cannot be stored at once joins a queue, and its thread then hands the whole queue to
+the log, which stores an entry once however often it is given. So this takes no lock, and can be
+interrupted at any line.
 Records that cannot be written wait, in order. Those that do not fit are counted in a `gap` record
 that stands where they would have been.
 """
 
 import logging
-import math
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -40,7 +41,7 @@ def is_full(records: int, size: int, capacity: int, *, is_failing: bool) -> bool
 class BufferedWriter:
     """Only `secure` raises an error of its own."""
 
-    max_payload: float = math.inf
+    max_payload = sys.maxsize
 
     def __init__(self, log: Log, *, capacity: int, sync: bool = False) -> None:
         self.log, self.name = log, log.name
@@ -68,22 +69,31 @@ class BufferedWriter:
     def write(self, entry: Entry) -> None:
         """Append a record. On an event loop, leave to another thread whatever would wait."""
         try:
-            patience = 0 if on_event_loop() else None
-            if self._dropped and not self._drain(patience):
-                self._dropped += 1
-                self.losses += 1
-                totals.lost["overflow"] += 1
-                return
-            self.waiting[entry] = None
-            if (patience == 0 and self._bytes) or not self._drain(patience):
-                self._keep_or_drop(entry)
-            elif self._sync and patience is None:
-                self.sync()
+            if self.waiting or self._dropped or self._marked or not self.log.try_append(entry):
+                self._queue(entry)
             elif self._sync:
-                self._hand_over()
+                self._sync_soon()
         except BaseException:
+            if not self._dropped:  # only the log can tell whether it was stored
+                self.waiting[entry] = None
             scheduler.later(self._retry)
             raise
+
+    def _queue(self, entry: Entry) -> None:
+        patience = 0 if on_event_loop() else None
+        if self._dropped and not self._drain(patience):
+            self._dropped += 1
+            self.losses += 1
+            totals.lost["overflow"] += 1
+            return
+        self.waiting[entry] = None
+        if (patience == 0 and self._bytes) or not self._drain(patience):
+            self._keep_or_drop(entry)
+        elif self._sync:
+            self._sync_soon()
+
+    def _sync_soon(self) -> None:
+        self._hand_over() if on_event_loop() else self.sync()
 
     def catch_up(self) -> None:
         """Write what was queued while this thread held a lock, as far as `write` would."""

@@ -4,6 +4,7 @@ The table merges descriptions of one call, asks the guard, decides outcomes, and
 write them. A source names what it has open by keys of its own, such as span or request ids.
 """
 
+from collections import OrderedDict
 from collections.abc import Hashable
 from time import perf_counter
 from typing import Any, Protocol
@@ -24,7 +25,7 @@ from otel_witness.waiting import Steps, Wait, drive, drive_async
 
 MAX_OPEN = 20_000
 """Past this many keys, the oldest is given up."""
-_MAX_RELEASED = 2048
+_MAX_RELEASED = 1024
 
 
 class CallGuard(Protocol):
@@ -53,7 +54,7 @@ class CallTable:
         self.models = ModelCalls(recorder)
         self.open: dict[Hashable, Activity] = {}
         """By key, oldest first."""
-        self._released: dict[Hashable, Activity] = {}
+        self._released = OrderedDict[Hashable, Activity]()
         settings = recorder.settings
         self._asks_more = settings.strict or settings.sync or settings.server is not None
         """Whether a call may have to wait or be refused, though its decision is written."""
@@ -77,9 +78,9 @@ class CallTable:
     def release(self, key: Hashable) -> Activity | None:
         """Take a key out of `open`. `find` still knows it for a while."""
         if (activity := self.open.pop(key, None)) is not None:
-            if len(self._released) >= _MAX_RELEASED:
-                self._released = dict(list(self._released.copy().items())[-_MAX_RELEASED // 8 :])
             self._released[key] = activity
+            if len(self._released) > _MAX_RELEASED:  # one for one, which sets off no collection
+                self._released.popitem(False)
         return activity
 
     def find(self, key: Hashable) -> Activity | None:
@@ -138,6 +139,9 @@ class CallTable:
             drive(self._admission(call, judging))
 
     async def admit_async(self, call: Call, judging: Any = None) -> None:
+        is_unguarded = judging is None and self.guard is None and not self._asks_more
+        if is_unguarded and call.newest is not None and call.newest.origin is not None:
+            return
         if judging is None and self._must_wait(call) and not self._is_held(call):
             await self.recorder.writer_of(call).wait_async(call.newest)
         if judging is not None or self._is_held(call):

@@ -62,33 +62,25 @@ class Encoder:
 
     def encode(self, writer: BufferedWriter, payload: Payload, activity: Activity) -> bytes:
         """Return the payload as it may be kept. What cannot be encoded is left out, with a gap."""
-        if len(data := self._encode(writer, payload, activity)) <= writer.max_payload:
-            return data
-        activity.incomplete = True
-        writer.lose("value")
-        return _cut_to(writer.max_payload, decode_payload(data))
-
-    def _encode(self, writer: BufferedWriter, payload: Payload, activity: Activity) -> bytes:
         if activity.cut or activity.redacted or self._keeps_less:
             payload = self._as_kept(payload, activity)
         try:
             data = encode_payload(payload)
         except Exception as error:  # a value's own code may raise anything
             pass_interruption(error)
-            activity.incomplete = True
-            writer.lose("value")
+            _lose_value(writer, activity)
             data = _encode_what_can_be(payload)
-        if self._redactor is None:
-            return data
-        try:
-            return _redact(self._redactor, data, payload, activity)
-        except Exception as error:
-            pass_interruption(error)
-            activity.incomplete = True
-            writer.lose("value")
-            kept = {name: payload[name] for name in payload if name in _NOT_CONTENT | _IDS}
-            why = f"redaction failed: {type(error).__name__}"  # its message may be content
-            return _encode_what_can_be(kept, {name: why for name in payload if name not in kept})
+        if self._redactor is not None:
+            try:
+                data = _redact(self._redactor, data, payload, activity)
+            except Exception as error:
+                pass_interruption(error)
+                _lose_value(writer, activity)
+                data = _without_content(payload, error)
+        if len(data) > writer.max_payload:
+            _lose_value(writer, activity)
+            return _cut_to(writer.max_payload, decode_payload(data))
+        return data
 
     def _as_kept(self, payload: Payload, activity: Activity) -> Payload:
         """Mark what may have been cut, and take out what the settings keep out."""
@@ -101,6 +93,17 @@ class Encoder:
             if taken := {name: kinds for name, kinds in taken.items() if name in payload}:
                 payload["redacted"] = taken
         return payload
+
+
+def _lose_value(writer: BufferedWriter, activity: Activity) -> None:
+    activity.incomplete = True
+    writer.lose("value")
+
+
+def _without_content(payload: Payload, error: Exception) -> bytes:
+    kept = {name: payload[name] for name in payload if name in _NOT_CONTENT | _IDS}
+    why = f"redaction failed: {type(error).__name__}"  # its message may be content
+    return _encode_what_can_be(kept, {name: why for name in payload if name not in kept})
 
 
 def kept_members(settings: Settings, payload: Payload) -> Payload:

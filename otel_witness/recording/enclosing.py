@@ -72,9 +72,11 @@ def enclosing(by_span: Activity | None = None) -> Activity | None:
         here = _still_inside(inherited())
     if _in_generators:
         here = _resumed(here, _in_generators)
-    if by_span is None or by_span is here or (by_span := _still_inside(by_span)) is None:
+    if by_span is None or by_span is here:
         return here
-    return by_span if here is None or by_span.order > here.order > 0 else here
+    if by_span.block or by_span.abandoned or _foreign_below:
+        by_span = _still_inside(by_span)
+    return by_span if here is None or (by_span and by_span.order > here.order > 0) else here
 
 
 def current_context() -> Activity | None:

@@ -40,23 +40,18 @@ class Merger:
         self._recent: deque[Call] = deque(maxlen=_NEIGHBOURS)
         self._running: deque[Call] = deque(maxlen=_NEIGHBOURS)
         self._sources: set[str] = set()
+        self._only_source: str | None = None
+        """While just one source has spoken, its calls have no duplicate beside them."""
         self.requested = RequestedCalls()
 
     def same_call(self, call: Call) -> Call | None:
         """Return the call if it is already recorded. If not, `call` counts as recorded from now."""
-        outer = call.parent
-        known = outer if type(outer) is Call and _is_nested_duplicate(outer, call) else None
-        self._sources.add(call.described_by[0][0])
-        if known is None and (announced := ANNOUNCED.get()):
-            known = next((c for c in announced if _fulfils(c, call)), None)
-        if known is None and self.requested:
-            known = self._request_for(call)
-        if known is None and len(self._sources) > 1:
-            known = self._duplicate_beside(call)
-        if known is None:
-            self._recent.append(call)
-            self._running.append(call)
-        else:
+        if (
+            call.described_by[0][0] != self._only_source
+            or type(call.parent) is Call
+            or self.requested.by_key
+            or ANNOUNCED.get()
+        ) and (known := self._find(call)) is not None:
             known.described_by += call.described_by
             if call.mcp:
                 known.bare_name = call.name
@@ -64,7 +59,24 @@ class Merger:
                 known.input = call.input
             if known.requested:
                 _add_what_the_model_cannot_know(known, call)
-        return known
+            return known
+        self._recent.append(call)
+        self._running.append(call)
+        return None
+
+    def _find(self, call: Call) -> Call | None:
+        self._sources.add(source := call.described_by[0][0])
+        if len(self._sources) == 1:
+            self._only_source = source
+        if has_others := len(self._sources) > 1:  # asked again, as another thread may add one
+            self._only_source = None
+        outer = call.parent
+        known = outer if type(outer) is Call and _is_nested_duplicate(outer, call) else None
+        if known is None and (announced := ANNOUNCED.get()):
+            known = next((c for c in announced if _fulfils(c, call)), None)
+        if known is None and self.requested.by_key:
+            known = self._request_for(call)
+        return self._duplicate_beside(call) if known is None and has_others else known
 
     def _request_for(self, call: Call) -> Call | None:
         """Return the request that a call carries out. One with no record only explains the call."""

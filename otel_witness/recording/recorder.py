@@ -32,6 +32,8 @@ from otel_witness.records.schema import Event, Record, attestation, clear_text
 
 MAX_WAITING_HANDOFFS = 10_000
 
+_PRE_TOOL_USE, _POST_TOOL_USE = Event.PRE_TOOL_USE, Event.POST_TOOL_USE
+
 _forked_at = 0
 
 
@@ -50,6 +52,8 @@ class Recorder:
     def __init__(self, destinations: Destinations) -> None:
         self.destinations, self.settings = destinations, destinations.settings
         self.encode = contents.Encoder(self.settings).encode
+        self._keeps_content = self.settings.record_content
+        self._redacts = self.settings.redact is not None
         self.transcripts = Transcripts(self.settings)
         self.resumptions: Resumptions | None = None
         """Set where calls are recorded as they happen, and their users are kept."""
@@ -144,7 +148,7 @@ class Recorder:
     def start_call(self, call: Call) -> None:
         payload = self.place(call)
         scope = call.scope
-        tool = call.name = clear_text(call.name)
+        call.name = clear_text(call.name)
         if call.call_id is not None:
             call.call_id = clear_text(call.call_id)
         if scope is not None and scope.unseen and (asked := requests.match_from_ended(scope, call)):
@@ -173,10 +177,9 @@ class Recorder:
         if call.call_id and self.resumptions and self.resumptions.may_resume(call):
             link = self.resumptions.resume(call, partial(self.encode, writer, activity=call))
             payload = whose(call) | link | {k: v for k, v in payload.items() if k not in WHOSE}
-        keeps_content = self.settings.record_content
         record = Record(
-            -1, "", 0, "decision", Event.PRE_TOOL_USE, call.agent, tool, call.call_id,
-            call.trace_id, call.span_id, "before", bound and keeps_content, "minimal",
+            -1, "", 0, "decision", _PRE_TOOL_USE, call.agent, call.name, call.call_id,
+            call.trace_id, call.span_id, "before", bound and self._keeps_content, "minimal",
         )  # fmt: skip
         if call.server is not None or call.model_call is not None:
             record.server, record.model_call = call.server, call.model_call
@@ -191,13 +194,13 @@ class Recorder:
         encoded = call.recorded = self.encode(writer, payload, call)
         if call.incomplete and bound and contents.adds_arguments(encoded, call.input):
             record.arguments_bound = False
-        if (self.settings.redact is not None or call.redacted) and bound and keeps_content:
+        if (self._redacts or call.redacted) and bound and self._keeps_content:
             record.arguments_bound = contents.is_whole(encoded, "arguments")
             if not record.arguments_bound:
                 call.recorded = contents.unredacted(call.input)
-        entry = Entry(record, encoded, None, _parent_of(call), None, inputs)
-        call.ref = call.newest = entry.ref
-        writer.write(entry)
+        ref = call.ref = call.newest = RecordRef()
+        parent = None if call.parent is None else call.parent.ref
+        writer.write(Entry(record, encoded, None, parent, None, inputs, None, ref))
 
     def note_arguments(self, call: Call, arguments: Any) -> None:
         """Record the arguments that a call's body will get, unless they are recorded."""
@@ -234,10 +237,11 @@ class Recorder:
         if call.counterparty and call.outcome == "ok":
             self._send_for(call)
         record = Record(
-            -1, "", 0, "attestation", Event.POST_TOOL_USE, call.agent, call.name, call.call_id,
+            -1, "", 0, "attestation", _POST_TOOL_USE, call.agent, call.name, call.call_id,
             call.trace_id, call.span_id, None, None, None, call.outcome,
         )  # fmt: skip
-        record.server = call.server
+        if call.server is not None:
+            record.server = call.server
         if call.late:
             record.span_time_us = call.ended_us
         payload = closing_payload(call, "arguments")

@@ -106,7 +106,7 @@ class RequestedCalls:
     def __init__(self) -> None:
         self._by_age: tuple[dict[Waiting, None], dict[Waiting, None]] = {}, {}
         """The free calls, and the forced ones."""
-        self._by_key: dict[tuple[str, str | None], dict[Waiting, None]] = {}
+        self.by_key: dict[tuple[str, str | None], dict[Waiting, None]] = {}
         self._bytes = 0
         self._asked: dict[int, None] = {}
         self._answered: dict[int, Origin] = {}
@@ -150,10 +150,10 @@ class RequestedCalls:
                 self._remove(waiting)
 
     def __bool__(self) -> bool:
-        return bool(self._by_key)
+        return bool(self.by_key)
 
     def has(self, call_id: str) -> bool:
-        return ("id", call_id) in self._by_key
+        return ("id", call_id) in self.by_key
 
     def was_asked(self, call_id: str, tool: str, arguments: Any) -> bool:
         """Return whether this very call has waited here lately, even if it no longer does."""
@@ -173,7 +173,7 @@ class RequestedCalls:
         call = waiting.call
         remember(self._asked, hash((call.call_id, call.name, repr(waiting.arguments))), None)
         for key in waiting.keys:
-            self._by_key.setdefault(key, {})[waiting] = None
+            self.by_key.setdefault(key, {})[waiting] = None
         dropped = []
         for pool, limit in (forced, MAX_FORCED), (free, MAX_WAITING):
             while pool and (oldest := next(iter(pool))).request and oldest.call.run_has_ended:
@@ -186,10 +186,10 @@ class RequestedCalls:
         self._by_age[waiting.is_forced].pop(waiting, None)
         self._bytes -= waiting.size
         for key in waiting.keys:
-            same = self._by_key.get(key, {})
+            same = self.by_key.get(key, {})
             same.pop(waiting, None)
             if not same:
-                self._by_key.pop(key, None)
+                self.by_key.pop(key, None)
         return waiting
 
     def take_all(self) -> list[Waiting]:
@@ -208,7 +208,7 @@ class RequestedCalls:
         self, sent: SentResult, conversation: Conversation, turns: Collection[int] | None
     ) -> list[Waiting]:
         key = ("id", sent.call_id) if self.has(sent.call_id) else ("tool", sent.tool)
-        same_key = list(self._by_key.get(key, ()))
+        same_key = list(self.by_key.get(key, ()))
         ranks = {
             waiting: rank
             for waiting in same_key
@@ -254,7 +254,7 @@ class RequestedCalls:
 
     def fulfil(self, call: Call, fits: Callable[[Call, bool], bool]) -> Waiting | None:
         """Take the request that `call` carries out. `fits` is told if this task was given it."""
-        if ("tool", call.name) not in self._by_key:
+        if ("tool", call.name) not in self.by_key:
             return None
 
         def takes(waiting: Waiting, is_here: bool) -> bool:
@@ -270,7 +270,7 @@ class RequestedCalls:
         self, key: tuple[str, str | None], fits: Callable[[Waiting, bool], bool]
     ) -> Waiting | None:
         """Return the first call that fits in this task's latest turn that has one, else any."""
-        candidates, here = list(self._by_key.get(key, ())), _TURNS_HERE.get()
+        candidates, here = list(self.by_key.get(key, ())), _TURNS_HERE.get()
         ours = sorted((one for one in candidates if one.turn in here), key=lambda one: -one.turn)
         return next((one for one in ours if fits(one, True)), None) or next(
             (one for one in candidates if fits(one, False)), None

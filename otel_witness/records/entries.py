@@ -4,6 +4,8 @@ A record's number is known only once it is appended, so links are held as refere
 turns them into numbers. A record and those that name it can therefore wait, or travel, together.
 """
 
+from operator import attrgetter
+
 from msgspec import Struct, field
 from orjson import dumps
 
@@ -11,6 +13,8 @@ from otel_witness.records.schema import Event, Record, attestation
 
 MAX_INPUTS = 16
 """A decision names this many of its agent's latest results. `parent` leads to the rest."""
+
+_origin_of, _seq_of = attrgetter("origin"), attrgetter("seq")
 
 
 class RecordRef(Struct, eq=False, gc=False):
@@ -89,15 +93,19 @@ class Linker:
         return self._with_inputs(entry.payload, entry.inputs) if entry.inputs else entry.payload
 
     def _with_inputs(self, payload: bytes, inputs: list[RecordRef]) -> bytes:
-        origin, seqs, found = self.origin, self._seqs, []
-        if inputs[0].origin != origin and inputs[0] not in seqs:
+        origin, seqs = self.origin, self._seqs
+        if [*map(_origin_of, inputs)].count(origin) == len(inputs):  # as nearly always
+            found = [*map(_seq_of, inputs)]
+        elif inputs[0].origin != origin and inputs[0] not in seqs:
             return payload
-        for ref in inputs:
-            if seq := ref.seq if ref.origin == origin else seqs.get(ref):
-                found.append(seq)
+        else:
+            found = [*filter(None, map(self._seq_here, inputs))]
         if len(payload) > 2:
-            return b"".join((b'{"inputs":', dumps(found), b",", payload[1:]))
+            return b'{"inputs":%b,%b' % (dumps(found), payload[1:])
         return dumps({"inputs": found})
+
+    def _seq_here(self, ref: RecordRef) -> int | None:
+        return ref.seq if ref.origin == self.origin else self._seqs.get(ref)
 
 
 def mark_stored(entry: Entry, journal: str, origin: str, seq: int) -> None:

@@ -83,7 +83,7 @@ class ContextSwitch:
             otel_context.attach(tracing)
         self._token = token
 
-    def leave(self, *, closing: bool = False) -> bool:
+    def leave(self, closing: bool = False) -> bool:
         """Switch back. Returns False where that cannot be done.
 
         That is when the collector is `closing` a generator or a coroutine, since the context is

@@ -55,6 +55,7 @@ class ModelsCall(ToolCall):
         """Return where, and for whom, a call would be made now. A stream may be read elsewhere."""
         probe = cls(ToolUse("", "", None), Call())
         probe._find_place()
+        probe._join_spans()
         return probe.activity
 
     def _start(self, *, emit: bool = True) -> None:

@@ -88,7 +88,7 @@ class ToolCall(Handle):
             self.activity, self._owns = cast(Call, known), len(known.described_by) == 1
             if self._owns and self.activity.requested and emit:
                 ids = known.trace_id, known.span_id
-                self._join_spans(span)  # the span that it would have had
+                self._join_spans(span, True)  # the span that it would have had
                 known.trace_id, known.span_id = ids  # its records go on as its decision began
             return
         self._owns = True
@@ -223,7 +223,7 @@ class AgentRun(Handle):
         self._owns = True
         if agent.parent is None and calls.can_refuse:
             lapses.repair()
-        if self._join_spans(span):
+        if self._join_spans(span, True):
             calls.start(agent)
         else:  # that span will begin the record
             agent.entered = next_order()

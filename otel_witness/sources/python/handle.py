@@ -15,7 +15,7 @@ from otel_witness import runtime
 from otel_witness.interrupts import ignoring, is_interruption
 from otel_witness.recording import outcomes
 from otel_witness.recording.ancestry import apply_context, began
-from otel_witness.recording.enclosing import current_context
+from otel_witness.recording.enclosing import current_context, enclosing
 from otel_witness.recording.events import CURRENT, Activity, Agent, Call, ModelTurn, Request
 from otel_witness.records.schema import Outcome
 from otel_witness.runtime import Runtime, this_process
@@ -25,7 +25,7 @@ from otel_witness.sources.python.source import Source
 
 Result = TypeVar("Result")
 
-_INVALID_SPAN = trace.INVALID_SPAN
+_INVALID_SPAN: trace.Span = trace.INVALID_SPAN
 
 REPLAYABLE: ContextVar[Runtime | None] = ContextVar("otel_witness_replayable", default=None)
 """What takes the active runtime's stead in a workflow's code, which its engine may run again."""
@@ -60,6 +60,19 @@ def _is_for_another(earlier: Activity, activity: Activity) -> bool:
     """Return whether `earlier` is only the ended run that happened to start a long-lived task."""
     user = activity.user_id
     return earlier.run_has_ended and user is not None and str(user) != str(earlier.user_id)
+
+
+def _choose_parent(
+    activity: Activity, parent: Activity | None, context: Activity | None
+) -> Activity | None:
+    """Pass over what has ended and is no parent, and apply the contexts opened since the rest."""
+    while type(parent) is Call and parent.ended and parent.name == activity.name:
+        parent = parent.parent  # an earlier attempt in the same span
+    apply_context(activity, context, began(parent))
+    if parent is not None and parent.ended and _is_for_another(parent, activity):
+        parent = activity.parent = None
+        apply_context(activity, context)
+    return parent
 
 
 class Handle:
@@ -107,46 +120,51 @@ class Handle:
         raise NotImplementedError
 
     def _find_place(self) -> trace.Span:
-        """Fill in the parent, the service and the trace. Returns the current span."""
-        activity, calls, tracing = self.activity, self._runtime.calls, self._runtime.tracing
+        """Fill in the parent, the user and the trace. Returns the current span."""
+        activity, span, by_span = self.activity, _INVALID_SPAN, None
         activity.started_us = activity.started_us or time.time_ns() // 1000
-        by_span, tracing_context = None, otel_context.get_current()
-        span = trace.get_current_span(tracing_context) if tracing_context else _INVALID_SPAN
-        if span is not _INVALID_SPAN:
-            ids = span.get_span_context()
-            if ids.is_valid:
-                activity.trace_id = (trace_id := ids.trace_id).to_bytes(16).hex()
-                by_span = calls.find(trace_id << 64 | ids.span_id)
-            if by_span is None and tracing is not None:
-                by_span = tracing.follow(span)
-            if by_span is not None and by_span.hooked and by_span.run_has_ended:
-                by_span = None  # an instrumentation has left an earlier run's span as current
-        parent = activity.parent or calls.enclosing(by_span)
-        while type(parent) is Call and parent.ended and parent.name == activity.name:
-            parent = parent.parent  # an earlier attempt in the same span
-        is_unnamed, around = activity.user_id is None, current_context()
-        if around is not None:
-            apply_context(activity, around, began(parent))
-        if parent is not None and parent.ended and _is_for_another(parent, activity):
-            parent = activity.parent = None
-            apply_context(activity, around)
-        if parent is None:
-            activity.service = None if tracing is None else tracing.service
-            if is_unnamed and tracing_context:
-                users.look_outward(activity, span)
-        else:
+        if tracing_context := otel_context.get_current():
+            by_span = self._follow(span := trace.get_current_span(tracing_context))
+        parent, is_unnamed = activity.parent or enclosing(by_span), activity.user_id is None
+        if (around := current_context()) is not None or (parent is not None and parent.ended):
+            parent = _choose_parent(activity, parent, around)
+        if parent is not None:
             activity.parent, activity.service = parent, parent.service
             activity.trace_id = activity.trace_id or parent.trace_id
-        names = self._runtime.settings.span_attributes
-        if names or type(activity) is Agent or (parent is None and span is not _INVALID_SPAN):
-            resource = getattr(span, "resource", None) or (tracing and tracing.resource)
-            if resource is not None:
-                outer = span_attributes.around(span, parent, resource)
-                span_attributes.keep(activity, names, {}, outer)
+        elif tracing_context and is_unnamed:
+            users.look_outward(activity, span)
+        if (
+            type(activity) is Agent
+            or self._runtime.settings.span_attributes
+            or (parent is None and span is not _INVALID_SPAN)
+        ):
+            self._keep_attributes(span, parent)
         return span
 
-    def _join_spans(self, current: trace.Span, emit: bool = True) -> bool:
-        """Find its span, or `emit` one. False if the framework's own is yet to start."""
+    def _follow(self, span: trace.Span) -> Activity | None:
+        """Take the current span's trace, and return what that span describes or is inside."""
+        if span is _INVALID_SPAN:
+            return None
+        found, ids = None, span.get_span_context()
+        if ids.is_valid:
+            self.activity.trace_id = (trace_id := ids.trace_id).to_bytes(16).hex()
+            found = self._runtime.calls.find(trace_id << 64 | ids.span_id)
+        if found is None and self._runtime.tracing is not None:
+            found = self._runtime.tracing.follow(span)
+        if found is not None and found.hooked and found.run_has_ended:
+            return None  # an instrumentation has left an earlier run's span as current
+        return found
+
+    def _keep_attributes(self, span: trace.Span, parent: Activity | None) -> None:
+        tracing, names = self._runtime.tracing, self._runtime.settings.span_attributes
+        if (
+            resource := getattr(span, "resource", None) or (tracing and tracing.resource)
+        ) is not None:
+            outer = span_attributes.around(span, parent, resource)
+            span_attributes.keep(self.activity, names, {}, outer)
+
+    def _join_spans(self, current: trace.Span = _INVALID_SPAN, emit: bool = False) -> bool:
+        """Find its service and span, or `emit` one. False if its framework's is yet to start."""
         if (tracing := self._runtime.tracing) is None:
             return True
         is_ready = tracing.join(self.activity, current, self._source.has_spans if emit else None)
@@ -162,7 +180,7 @@ class Handle:
 
     def deactivate(self, *, closing: bool = False) -> None:
         """Undo `activate`. `closing` says that a generator or a coroutine is being closed."""
-        if not self._switch.leave(closing=closing):
+        if not self._switch.leave(closing):
             self.activity.abandoned = True
 
     def detach(self) -> Self:
@@ -212,7 +230,8 @@ class Handle:
     ) -> None:
         self._returned = self._returned or exception is None
         try:
-            self.deactivate(closing=kind is GeneratorExit)
+            if not self._switch.leave(kind is GeneratorExit):
+                self.activity.abandoned = True
             self.end(exception)
         except BaseException:  # an interruption
             self.deactivate(closing=kind is GeneratorExit)
@@ -225,16 +244,12 @@ class Handle:
         exception: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        may_pause = exception is None or isinstance(exception, Exception)
-        if may_pause and self.activity.ref is not None:
-            self.activity.ref.awaited = True
+        """End, and await the records that an event loop has left to another thread."""
+        may_pause, activity = exception is None or isinstance(exception, Exception), self.activity
+        if may_pause and activity.ref is not None:
+            activity.ref.awaited = True
         self.__exit__(kind, exception, traceback)
-        if may_pause:
-            await self._stored()
-
-    async def _stored(self) -> None:
-        """Await the records that an event loop has left to another thread."""
-        if self.activity.ref is not None:
-            writer = self._runtime.recorder.writer_of(self.activity)
+        if may_pause and activity.ref is not None:
+            writer = self._runtime.recorder.writer_of(activity)
             if writer.waiting or self._runtime.settings.sync:
                 await writer.wait_async()

@@ -46,6 +46,7 @@ class ModelRequest(Handle):
 
     def _start(self) -> None:
         self._find_place()
+        self._join_spans()
         self._owns = True
         self._runtime.calls.models.begin(self.activity)
 

@@ -1,8 +1,9 @@
 """Joins the runs and calls that hooks report to spans: their framework's, or ones made for them."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+from msgspec import Struct
 from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 
@@ -25,7 +26,7 @@ class Processor(Protocol):
     def follow(self, span: Any) -> Activity | None: ...
 
 
-class _Destination(NamedTuple):
+class _Destination(Struct):
     provider: TracerProvider | None = None
     """The global provider if the processor is on it, else the first that it joined."""
     processors: object = None
@@ -60,13 +61,19 @@ class HookSpans:
         return None if provider is None else provider.resource
 
     def _destination(self) -> _Destination:
-        processor, provider = self._processor, sdk.global_provider()
-        if provider is None or provider not in processor.providers:
+        processor, provider, known = self._processor, sdk.global_provider(), self._known
+        if provider is None:
+            provider = processor.first_provider
+        if provider is known.provider and (
+            provider is None or sdk.processors_of(provider) is known.processors
+        ):
+            return known
+        if provider not in processor.providers:
             provider = processor.first_provider
         if provider is None:
             return _NOWHERE
         others = sdk.processors_of(provider)
-        if self._known.provider is not provider or self._known.processors is not others:
+        if known.provider is not provider or known.processors is not others:
             are_ours = (
                 isinstance(other, type(processor)) and other.home == processor.home
                 for other in others
@@ -76,18 +83,22 @@ class HookSpans:
         return self._known
 
     def join(self, activity: Activity, current: Any, has_spans: Callable[[], bool] | None) -> bool:
-        tracker = self._processor.tracker
-        if current is not trace.INVALID_SPAN and isinstance(
+        if current is not _INVALID_SPAN and isinstance(
             current := datadog.copy_of(current), ReadableSpan
         ):
-            view = sdk.notes_of(current).get(tracker)
+            view = sdk.notes_of(current).get(tracker := self._processor.tracker)
             if view is not None and view.awaited is not None:
                 tracker.adopt(view, activity)
-        provider, _, _, is_heard = self._destination()
+        destination = self._destination()
+        if activity.parent is None:
+            activity.service = destination.service
+        if type(activity) is Call and not destination.has_listeners:
+            return True
+        provider, is_heard = destination.provider, destination.has_listeners
         if provider is None or has_spans is None or activity.span_id is not None:
             return True
-        if isinstance(activity, Call):
-            if is_heard and not has_spans():
+        if type(activity) is Call:
+            if not has_spans():
                 self._emit(provider, activity, current)
         elif not has_spans():
             if is_heard or activity.parent is None:  # the outermost span carries the trace onward
@@ -121,7 +132,7 @@ class HookSpans:
             activity.trace_id, activity.span_id = f"{ids.trace_id:032x}", f"{ids.span_id:016x}"
 
 
-_NOWHERE = _Destination()
+_NOWHERE, _INVALID_SPAN = _Destination(), trace.INVALID_SPAN
 
 
 def _is_left_over(current: trace.Span) -> bool:

@@ -12,7 +12,7 @@ from otel_witness import runtime
 from otel_witness.home import StrPath
 from otel_witness.interrupts import is_interruption
 from otel_witness.recording.ancestry import apply_context
-from otel_witness.recording.enclosing import current_context
+from otel_witness.recording.enclosing import current_context, enclosing
 from otel_witness.recording.events import CURRENT, Activity, Agent, Call, ModelCall
 from otel_witness.runtime import Runtime, this_process
 from otel_witness.settings import Options
@@ -100,7 +100,8 @@ class WitnessSpanProcessor(SpanProcessor):
             elif within is None and matters and is_model_call(view):
                 view.model_call = ModelCall()
                 within = self._look_outward(view.model_call, parent_context)
-            within = tracker.enclosing(within)
+            if tracker.defers_to_hooks:
+                within = enclosing(within)
             if within is None or type(found) is Agent or keeps:
                 view.around = span_attributes.around(span, within, span.resource, parent_context)
             tracker.start(view, within, found)
@@ -122,7 +123,8 @@ class WitnessSpanProcessor(SpanProcessor):
         """Learn from a parent span that is not being followed: an agent, or a web request."""
         outer = trace.get_current_span(context)
         within = None if outer is trace.INVALID_SPAN else self.follow(outer)
-        if within is None and found.user_id is None and self.tracker.enclosing(None) is None:
+        is_unnamed = within is None and found.user_id is None
+        if is_unnamed and not (self.tracker.defers_to_hooks and enclosing()):
             apply_context(found, current_context())
             users.look_outward(found, outer, context)
         return within
@@ -175,7 +177,7 @@ class WitnessSpanProcessor(SpanProcessor):
             self.runtime.report_fault()
 
     def is_in_run(self, parent_context: Context | None) -> bool:
-        if CURRENT.get() is not None and self.tracker.calls.enclosing() is not None:
+        if CURRENT.get() is not None and enclosing() is not None:
             return True
         if not self.tracker.calls.open:
             return False

@@ -28,9 +28,6 @@ class Tracker:
         """Return what the children of a span run inside. They may start after it has ended."""
         return self.calls.find(trace_id << 64 | span_id)
 
-    def enclosing(self, by_span: Activity | None) -> Activity | None:
-        return self.calls.enclosing(by_span) if self.defers_to_hooks else by_span
-
     def start(
         self, span: Span, parent: Activity | None, found: Activity | None, *, late: bool = False
     ) -> None:
@@ -42,7 +39,7 @@ class Tracker:
             self._open(span, found, late or self._late)
         if found is None and dialects.may_tell(span) and self.is_model_call(span):
             self.models.start(self.calls, span)
-        else:
+        elif span.model_call is not None:
             span.model_call = None
         if span.activity is not None and not self._late:  # a replay knows each parent itself
             self.calls.track(span.trace_id << 64 | span.span_id, span.activity)

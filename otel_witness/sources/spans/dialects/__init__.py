@@ -50,9 +50,10 @@ def may_tell(span: Span) -> bool:
 
 
 def _vendors(span: Span) -> Sequence[Dialect]:
-    name = span.name[:_LONGEST_NAME] if span.name.startswith(_NAMES) else ""
-    if not (name or span.events) and _MARKERS.isdisjoint(span.attributes):
+    is_named = span.name.startswith(_NAMES)
+    if not (is_named or span.events) and _MARKERS.isdisjoint(span.attributes):
         return ()
+    name = span.name[:_LONGEST_NAME] if is_named else ""
     events = EVENTS.intersection(dict(span.events))
     return _speakers(_MARKERS.intersection(span.attributes), name, events)
 

@@ -42,8 +42,11 @@ NAMES = (
 
 
 def identify(span: Span) -> Activity | None:
+    operation = span.attributes.get(OPERATION)
+    if operation == "execute_tool" and (tool := span.attributes.get(TOOL_NAME)):
+        return Call(name=tool)
     first, _, subject = span.name.partition(" ")
-    operation = span.attributes.get(OPERATION) or (first if first in NAMES else None)
+    operation = operation or (first if first in NAMES else None)
     name = subject if first == operation and subject else None
     if operation == "execute_tool":
         return Call(name=span.attributes.get(TOOL_NAME) or name)
@@ -57,8 +60,8 @@ def identify(span: Span) -> Activity | None:
 
 
 def fill(activity: Activity, span: Span) -> None:
-    get = span.attributes.get
-    if not _WHOSE.isdisjoint(span.attributes):
+    get = (attributes := span.attributes).get
+    if not _WHOSE.isdisjoint(attributes):
         fill_whose(activity, get)
     if span.end_ns is not None:
         if span.status or span.events or span.exception or get(ERROR_TYPE):
@@ -68,12 +71,12 @@ def fill(activity: Activity, span: Span) -> None:
     if type(activity) is Call:
         if activity.name is None:
             activity.name = get(TOOL_NAME)
-        if activity.call_id is None and get(CALL_ID) != "<not specified>":  # as ADK says
-            activity.call_id = get(CALL_ID)
-        if activity.agent is None:
-            activity.agent = get(AGENT_NAME)
-        if activity.counterparty is None:
-            activity.counterparty = get(TRANSFER_TARGET)
+        if activity.call_id is None and (call_id := get(CALL_ID)) != "<not specified>":  # as in ADK
+            activity.call_id = call_id
+        if AGENT_NAME in attributes and activity.agent is None:
+            activity.agent = attributes[AGENT_NAME]
+        if TRANSFER_TARGET in attributes and activity.counterparty is None:
+            activity.counterparty = attributes[TRANSFER_TARGET]
         if not activity.input_recorded:
             set_input(activity, span, get(ARGUMENTS))
         if span.end_ns is not None:
