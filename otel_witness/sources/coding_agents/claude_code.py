@@ -3,6 +3,7 @@
 This only reads. Pairing the start of a call or an agent with its end is left to the caller.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -15,12 +16,19 @@ MAIN_AGENT = "claude-code"
 
 _DELEGATING_TOOLS = ("Agent", "Task")
 _DEFAULT_SUBAGENT = "general-purpose"
+_DENIAL = re.compile(
+    r"PreToolUse:\S+ hook |Hook PreToolUse:|Claude requested permissions to "
+    r"|The user doesn't want to |Permission (?:to use|for this) .{0,4096}?\b(?:been|was) denied"
+    r"|(?:This|\S+ (?:in|to)) [^\n]{0,4096}?\b(?:needs approval|requires approval|was blocked)",
+    re.DOTALL,
+)
+"""How Claude Code begins to say that a hook, the user or its permissions refused a call."""
 
 Kind = Literal[
     "run_start", "run_end", "subagent_start", "subagent_end", "call_start", "call_end", "call_over"
 ]
-"""`call_over` comes for every call of a batch. It ends one that started and got no `call_end`,
-which is how a denial shows. A call that never started had no such tool, or invalid input."""
+"""`call_over` comes for every call of a batch. It ends one that started and got no `call_end`:
+it was denied, or that event was lost. One that never started had no such tool, or bad input."""
 
 KINDS: dict[str, Kind] = {
     "UserPromptSubmit": "run_start",
@@ -104,6 +112,8 @@ def _read_call(event: HookEvent, part: Mapping[str, Any]) -> None:
         event.counterparty = str(event.input.get("subagent_type") or _DEFAULT_SUBAGENT)
     if event.kind == "call_over":
         event.outcome, event.error = "denied", part.get("tool_response")
+        if not (event.error is None or was_never_started(event) or tells_of_a_denial(event)):
+            event.result, event.error = event.error, None  # it may be output, and not to be kept
     else:
         event.result = part.get("tool_response", UNSET)
 
@@ -111,6 +121,12 @@ def _read_call(event: HookEvent, part: Mapping[str, Any]) -> None:
 def was_never_started(event: HookEvent) -> bool:
     """Return whether this is the end of a call with no such tool, or with invalid input."""
     return event.kind == "call_over" and "<tool_use_error>" in str(event.error)
+
+
+def tells_of_a_denial(event: HookEvent) -> bool:
+    """Return whether a `call_over` has Claude Code's own words for a call that it refused."""
+    told = event.error.get("message") if isinstance(event.error, dict) else event.error
+    return isinstance(told, str) and _DENIAL.match(told) is not None
 
 
 def denial(reason: str) -> dict[str, Any]:

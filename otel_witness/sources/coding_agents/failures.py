@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from otel_witness.files import make_private_folder
 from otel_witness.home import find_home
 from otel_witness.log.layout import folder_name
-from otel_witness.log.loss_markers import LossMarker
+from otel_witness.log.loss_markers import LossMarker, abandoned
 from otel_witness.recording.destinations import named_service
 from otel_witness.settings import PREFIX
 from otel_witness.sources.coding_agents.hosts import sender_of
@@ -30,6 +30,11 @@ def marker_homes(home: Path, server: str | None) -> list[Path]:
         with suppress(OSError, ValueError):
             return [home, Path(private_folder(), f"lost-{tag(urlsplit(server).netloc)}")]
     return [home]
+
+
+def is_owed(homes: list[Path], service: str) -> bool:
+    """Return whether a hook has left word of a loss that is not yet a gap."""
+    return any(folder == folder_name(service) for home in homes for folder, _ in abandoned(home))
 
 
 def new_marker(home: Path, server: str | None, service: str) -> LossMarker:

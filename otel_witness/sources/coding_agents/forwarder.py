@@ -28,7 +28,7 @@ from otel_witness.records.entries import Entry
 from otel_witness.records.schema import Event, Route
 from otel_witness.runtime import Runtime
 from otel_witness.settings import Settings
-from otel_witness.sources.coding_agents.failures import marker_homes, new_marker
+from otel_witness.sources.coding_agents.failures import is_owed, marker_homes, new_marker
 from otel_witness.sources.coding_agents.hosts import Delivery, Host
 from otel_witness.sources.coding_agents.protocol import DEADLINE, MAX_SESSIONS
 from otel_witness.sources.coding_agents.wire import to_message
@@ -99,6 +99,10 @@ class Forwarder:
             return host.silence
         service, recorder = self._named or host.name, self._runtime.recorder
         encode = partial(recorder.encode, recorder.destinations.choose(service))
+        unexplained = [e for e in delivery.events if e.kind == "call_over" and e.error is None]
+        if unexplained and self._has_untold_losses(service):  # the server would say `denied`
+            for event in unexplained:
+                event.outcome = "unknown"
         message = to_message(delivery, service, self._run_of(delivery.session_tag), encode)
         is_call = any(event.kind == "call_start" for event in delivery.events)
         message.refused = self._fault if is_call else None
@@ -150,6 +154,11 @@ class Forwarder:
         for home in marker_homes(self._settings.home, self._settings.server):
             with suppress(OSError, WitnessError):
                 loss_markers.record_abandoned(_Markers(JournalDir(home, folder_name(service)), log))
+
+    def _has_untold_losses(self, service: str) -> bool:
+        writer = self._runtime.recorder.destinations.choose(service)
+        homes = marker_homes(self._settings.home, self._settings.server)
+        return bool(writer.losses and writer.waiting) or is_owed(homes, service)
 
     def _owe(self, service: str, more: int) -> None:
         """Change the count in a service's marker. The caller holds the mutex."""

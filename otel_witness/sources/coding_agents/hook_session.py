@@ -4,6 +4,7 @@ All that it knows can be read back from the journal, since any process may get t
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import UNSET
@@ -12,7 +13,7 @@ from otel_witness.errors import GuardrailViolation
 from otel_witness.recording.call_table import CallTable
 from otel_witness.recording.events import Activity, Agent, Call
 from otel_witness.records.schema import Outcome, clear_text
-from otel_witness.sources.coding_agents.claude_code import HookEvent
+from otel_witness.sources.coding_agents.claude_code import HookEvent, tells_of_a_denial
 from otel_witness.sources.coding_agents.hosts import Delivery
 from otel_witness.sources.coding_agents.pairing import Pairing, Seen
 from otel_witness.sources.coding_agents.session import NO_HANDOFF, Session, digest
@@ -33,6 +34,8 @@ class HookSession(Session):
         """The latest run of each turn."""
         self.heard_us = self.listening_us = 0
         """When it was last heard of, and since when some server has listened without a break."""
+        self.has_lost_since: Callable[[int], bool] = lambda time_us: False
+        """Tells whether its service is known to have lost events since a time."""
 
     def trace_of(self, delivery: Delivery) -> str | None:
         return tag(delivery.turn_id) + self.tag if delivery.turn_id else None
@@ -52,8 +55,8 @@ class HookSession(Session):
             is_unpaired = event.kind == "call_end" and not delivery.host.has_call_ids
             if is_unpaired and not self._pairing.pair_end(event):
                 continue
-            if event.kind == "call_over" and self._may_have_ended_unheard(event):
-                event.outcome = "unknown"
+            if event.kind == "call_over":
+                self._weigh_silence(event)
             if not self._is_repeat(event):
                 if event.rejects:
                     self._deny_waiting()
@@ -64,11 +67,17 @@ class HookSession(Session):
             self.close("unknown", "unknown")
         return None
 
-    def _may_have_ended_unheard(self, event: HookEvent) -> bool:
-        """Return whether a call was open through an outage. Then no end need not mean a denial."""
-        call = self._call_for(event)
-        recorded_us = None if call is None else self.seen[call].recorded_us
-        return recorded_us is not None and recorded_us < self.listening_us
+    def _weigh_silence(self, event: HookEvent) -> None:
+        """Make a call with no end `unknown`, unless something shows that it was denied.
+
+        Silence shows it only where a hook of ours would have counted a lost end.
+        """
+        if (call := self._call_for(event)) is None or call.ended or tells_of_a_denial(event):
+            return
+        if self._delivery.by_http or self.has_lost_since(self.seen[call].recorded_us):
+            event.outcome = "unknown"
+        elif event.outcome == "denied" and event.result is not UNSET:  # in somebody's own words
+            event.result, event.error = UNSET, event.result
 
     def _deny_waiting(self) -> None:
         """Deny the call that the user has rejected, if there is only one that it can be."""
@@ -174,7 +183,7 @@ class HookSession(Session):
 
     def note_start(self, activity: Agent | Call) -> None:
         """Remember a run or call that this process or another has started."""
-        self.seen[activity] = Seen(digest(activity.input))
+        self.seen[activity] = Seen(digest(activity.input), time.time_ns() // 1000)
         if isinstance(activity, Call):
             if activity.scope is not None:
                 self.seen[activity.scope].has_called = True

@@ -143,7 +143,8 @@ def http_hooks(url: str, *, guards: bool) -> dict[str, Json]:
     }
     handlers: dict[str, Json] = dict.fromkeys(CLAUDE_CODE.events, handler)
     if guards:
-        handlers["PreToolUse"] = handler | {"onFailure": "block"}
+        for event in "UserPromptSubmit", "PreToolUse":  # so that no turn passes unheard either
+            handlers[event] = handler | {"onFailure": "block"}
     return handlers
 
 

@@ -20,11 +20,11 @@ class Seen(Struct):
     """What tells a repeated event of a run or call from a new one."""
 
     input: int | None
+    recorded_us: int
+    """When its start was recorded."""
     result: int | None = None
-    """Both are digests."""
+    """It and `input` are digests."""
     has_called: bool = False
-    recorded_us: int | None = None
-    """When its start was recorded, if that was read back."""
     refusal: str | None = None
     rivals: list[Call] = []
     """Calls that were open with this one, and whose ends look like its own."""

@@ -18,6 +18,7 @@ from otel_witness.records import search
 from otel_witness.records.entries import RecordRef
 from otel_witness.records.schema import SALT_SIZE, Event, Record
 from otel_witness.runtime import Runtime
+from otel_witness.sources.coding_agents.failures import is_owed
 from otel_witness.sources.coding_agents.hook_session import HookSession
 from otel_witness.sources.coding_agents.hosts import delegate_of, started_agent
 from otel_witness.sources.coding_agents.session import digest
@@ -30,6 +31,7 @@ class Restorer:
     def __init__(self, runtime: Runtime, session: HookSession) -> None:
         self._runtime, self._session, self._cursor = runtime, session, Cursor()
         self._opened: dict[RecordKey, Activity] = {}
+        session.has_lost_since = self._has_lost_since
 
     @contextmanager
     def _readers(self) -> Iterator[list[Reader]]:
@@ -60,6 +62,14 @@ class Restorer:
                     known[record.span_id] = self._opened[row.origin, record.seq] = activity
                 else:
                     self._take(row)
+
+    def _has_lost_since(self, time_us: int) -> bool:
+        """Return whether the service has a later gap, or a loss that is yet to become one."""
+        if is_owed([self._runtime.settings.home], self._session.service):
+            return True
+        with self._readers() as own:
+            gaps = follow(own, Cursor(), search.events(Event.GAP), time_us / 1e6 - 1)
+            return any(row.record.time_us >= time_us for row in gaps)
 
     def _take(self, row: Row) -> None:
         session, record = self._session, row.record

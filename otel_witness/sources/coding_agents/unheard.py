@@ -28,10 +28,15 @@ def _lacks_its_start(session: HookSession, event: HookEvent) -> bool:
 
 
 def _turn_lacks_events(session: HookSession, delivery: Delivery, event: HookEvent) -> bool:
-    """Return whether its prompt is missing, or it has come to its end and some call has not."""
+    """Return whether its prompt is missing, or it has ended and a call or another turn has not."""
     if not delivery.turn_id or event.agent_id or event.kind == "run_start":
         return False
     if (run := session.by_trace.get(session.trace_of(delivery))) is None:
         return clear_text(event.call_id) not in session.by_call_id  # a deferred call has no prompt
     has_finished = event.kind == "run_end" and event.outcome == "ok"
-    return has_finished and any(call.scope is run for call in session.open_calls())
+    # Neither a refused prompt nor the run of a resumed call, which has no prompt, gets a stop.
+    others = (session.seen[one] for one in session.open_runs() if one.trace_id != run.trace_id)
+    return has_finished and (
+        any(call.scope is run for call in session.open_calls())
+        or any(one.has_called and one.input is not None for one in others)
+    )

@@ -22,6 +22,10 @@ def batch(*members):
     return event("PostToolBatch", tool_calls=list(members))
 
 
+def refused(call_id):
+    return post(call_id, result="Permission to use Bash with command ls has been denied.")
+
+
 def whole(call_id):
     return [pre(call_id), post(call_id), batch(post(call_id))]
 
@@ -54,13 +58,22 @@ def test_an_http_turn_shows_what_it_lacks(store, serve):
     url, found = serve().url, {}
     invalid = batch(post("n", "Nope", result="<tool_use_error>No such tool</tool_use_error>"))
     turns = {
-        "nothing": [prompt(), *whole("a"), pre("denied"), batch(post("denied")), invalid, stop()],
+        "nothing": [
+            prompt(),
+            *whole("a"),
+            pre("no"),
+            batch(refused("no")),
+            invalid,
+            stop(),
+        ],
         "nothing, if interrupted": [prompt(), pre("a"), event("Interrupt")],
         "its prompt": [*whole("a"), stop()],
         "all but its stop": [stop()],
         "a start": [prompt(), *whole("a")[1:], stop()],
         "a start and an end": [prompt(), *whole("a")[2:], stop()],
         "an end": [prompt(), pre("a"), stop()],
+        "a stop": [prompt(), *whole("a"), prompt(prompt_id="p-2"), stop(prompt_id="p-2")],
+        "nothing, if a prompt is refused": [prompt(), prompt(prompt_id="2"), stop(prompt_id="2")],
     }
     for lacking, events in turns.items():
         before = len(gaps(store))
@@ -93,6 +106,31 @@ def test_replicas_that_restart_in_turn_miss_nothing(store, serve):
     for one in replicas:
         one.kill()
         one.start()
-    for given in batch(post("a")), stop():
+    for given in batch(refused("a")), stop():
         by_http(replicas[1].url, given)
     assert not gaps(store) and outcomes(store) == [("a", "denied")]
+
+
+def test_an_http_call_whose_result_is_lost_is_not_denied(store, serve):
+    url = serve().url
+    for given in prompt(), pre("ran"), pre("no"), batch(post("ran"), refused("no")), stop():
+        by_http(url, given)
+    assert outcomes(store) == [("ran", "unknown"), ("no", "denied")]
+    assert stored(store, "post_tool_use")[0]["payload"]["result"] == "done"
+
+
+@pytest.mark.parametrize("options", [["--idle", 0], []], ids=["no helper", "killed helper"])
+def test_nor_is_one_whose_result_our_hook_lost(store, serve, runtime, options):  # noqa: F811
+    one, environment = serve(), diskless(WITNESS_TOKEN=TOKEN)
+
+    def send(*events):
+        for given in events:
+            hook(given, "--server", one.url, "--strict", *options, env=environment)
+
+    send(prompt(), pre("ran"))
+    one.kill()
+    send(post("ran"))
+    stop_helpers(runtime, signal.SIGKILL)
+    one.start()
+    send(batch(post("ran")), pre("no"), batch(post("no", result="Not today.")), stop())
+    assert outcomes(store) == [("ran", "unknown"), ("no", "denied")]

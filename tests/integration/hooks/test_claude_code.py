@@ -162,8 +162,48 @@ def test_a_server_that_is_down_blocks_only_when_strict(tmp_path, install, strict
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         install("--url", f"http://127.0.0.1:{deaf.getsockname()[1]}", *strict)
+        model = run_claude(tmp_path, {"Please work": [[bash("mkdir made", "t_1")]]})
+    assert (tmp_path / "made").exists() == bool(model.requests) != bool(strict)
+
+
+class _Lossy(BaseHTTPRequestHandler):
+    """Passes a hook on to the server, unless it is one of those that are to be lost."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if json.loads(body)["hook_event_name"].startswith(self.server.lost):
+            return
+        with build_opener(ProxyHandler({})).open(Request(self.server.to + self.path, body)) as got:
+            answer = got.read()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(answer)))
+        self.end_headers()
+        self.wfile.write(answer)
+
+
+def test_over_http_only_what_claude_code_calls_a_denial_is_denied(tmp_path, install):
+    commands = {"ran": "echo hi", "failed": "ls missing", "asks": "touch x", "listed": "rm x"}
+    commands |= {"hooked": "ls hooked", "other": "python3 -V"}
+    script = [[bash(command, call_id)] for call_id, command in commands.items()]
+    script += [[tool_use("Write", {"file_path": str(tmp_path / "new"), "content": ""}, "write")]]
+    refusing = {"type": "command", "command": "if grep -q 'ls hooked'; then exit 2; fi"}
+    hooks = {"PreToolUse": [{"hooks": [refusing]}]}
+    settings = json.dumps({"permissions": {"deny": ["Bash(rm:*)"]}, "hooks": hooks})
+    with serving() as url, listening(_Lossy) as network:
+        network.to, network.lost = url, "PostToolUse"
+        install("--url", network.url)
+        run_claude(tmp_path, {"Please work": script}, "--settings", settings)
+    denied = dict.fromkeys(["asks", "listed", "hooked", "other", "write"], "denied")
+    assert dict(outcomes()) == {"ran": "unknown", "failed": "unknown"} | denied
+
+
+def test_a_strict_http_hook_stops_a_call_that_is_not_heard(tmp_path, install):
+    with serving() as url, listening(_Lossy) as network:
+        network.to, network.lost = url, "PreToolUse"
+        install("--url", network.url, "--strict")
         run_claude(tmp_path, {"Please work": [[bash("mkdir made", "t_1")]]})
-    assert (tmp_path / "made").exists() != bool(strict)
+    assert not (tmp_path / "made").exists()
+    assert [gap["reason"] for gap in records("gap")] == ["unheard"]
 
 
 def test_what_the_route_makes_of_bad_input(tmp_path):

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 import otel_witness
+from otel_witness.sources.coding_agents.failures import mark_lost
 from tests.sources.coding_agents import support
 from tests.sources.coding_agents.support import (
     assert_valid,
@@ -171,6 +172,23 @@ def test_failures_and_calls_that_never_started(deliver):
     assert outcomes() == list(expected.items())
     assert [start["capture"][0] for start, _ in calls()] == list("bbaab")
     assert calls()[0][1]["payload"]["error"] == {"message": "Exit code 3"}
+
+
+@pytest.mark.parametrize("restart", [False, True], ids=["a marker", "a gap"])
+def test_a_call_whose_end_could_not_be_recorded_is_not_denied(restart):
+    def events():
+        yield from (prompt(), pre("no"), batch(post("no", result="Not today.")), pre("ran"))
+        mark_lost(json.dumps(post("ran")).encode())
+        yield batch(post("ran"))
+
+    support.deliver(events(), restart=restart)
+    assert outcomes() == [("no", "denied"), ("ran", "unknown")]
+    assert calls()[0][1]["payload"]["error"] == {"message": "Not today."}
+
+
+def test_a_batch_keeps_no_output_that_is_not_to_be_recorded():
+    support.deliver([prompt(), batch(post("unseen", result="private"))], record_output=False)
+    assert outcomes() == [("unseen", "unknown")] and "private" not in str(records())
 
 
 def test_an_outcome_after_the_session_ended_is_not_a_second_one(deliver):
