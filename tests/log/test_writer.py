@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import shutil
 import stat
 import threading
@@ -336,3 +337,27 @@ def test_each_agent_can_have_a_key_that_stays_in_its_kms():
     assert "payload" not in calls()[0][0]
     decision, _ = calls(keys=[kms])[0]
     assert (decision["journal"], decision["payload"]["arguments"]) == ("triage", {"account": "A-0"})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_single_records_and_batches_of_two_writers_make_one_chain(home, small_segments, seed):
+    chance, writers, entries, short = random.Random(seed), [opened(home), opened(home)], [], 0
+    while len(entries) < 900:
+        if chance.random() < 0.1:
+            writers.reverse()
+        if chance.random() < 0.01:
+            writers[0].close()
+        size = chance.choices([10, 100_000], [100, 1])[0]
+        entries.append(entry := Entry(attestation("memory"), b'{"n":"%b"}' % (b"x" * size)))
+        if chance.random() < 0.9 and writers[0].try_append(entry):
+            short += 1
+        else:
+            assert entry.ref.origin is None
+            writers[0].append([entry])
+        assert not writers[0].try_append(entry)  # it is stored once
+    for writer in writers:
+        writer.close()
+    assert short > 200
+    assert [entry.ref.seq for entry in entries] == list(range(1, 901))
+    assert len(list(segment(home).parent.iterdir())) > 3
+    assert verdicts() == {"shop": "valid"}

@@ -45,7 +45,7 @@ def plain(value: Any) -> Any:
     if value is None or type(value) in _SCALARS:
         return value
     if isinstance(value, dict):
-        return {name: plain(item) for name, item in value.items()}
+        return {k: v if type(v) in _SCALARS else plain(v) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if not (hasattr(type(value), "model_dump") or hasattr(type(value), "__fields_set__")):

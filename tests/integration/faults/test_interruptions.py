@@ -10,6 +10,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 import otel_witness
 from otel_witness import files, runtime
 from otel_witness.log import appender
+from otel_witness.log.journal_log import JournalLog
 from tests.faults.interruptions import at_each_line, check_journal
 from tests.support import python, tool_span, traced
 
@@ -49,6 +50,14 @@ def test_under_rules_and_sync(kind, how, tmp_path):
     (tmp_path / "rules.toml").write_text('[[rule]]\nname = "r"\nwhen = \'calls("x") > 0\'\n')
     otel_witness.WitnessSpanProcessor(rules=tmp_path / "rules.toml", sync=True, strict=True)
     assert at_each_line(kind, how) > 300
+    check_journal(how)
+
+
+@HOW
+@pytest.mark.parametrize("kind", ["plain", "async", "generator"])
+def test_where_each_record_goes_through_the_queue(kind, how, monkeypatch):
+    monkeypatch.setattr(JournalLog, "try_append", lambda log, entry: False)
+    assert at_each_line(kind, how) > 200
     check_journal(how)
 
 
