@@ -12,6 +12,7 @@ from otel_witness.records.schema import Outcome
 REFUSED_INSIDE = "This tool started, and then failed: a call that it made was not permitted."
 """What a model is told of a tool that ran until a call inside it was refused."""
 
+_FAILURE_KEYS = "status", "error", "isError", "is_error"
 _GIVEN_UP = ("error", "cancelled")
 _CONTROL_FLOW: dict[tuple[str, str], Any] = {
     ("builtins", "GeneratorExit"): "cancelled",
@@ -96,7 +97,7 @@ def reports_failure(result: Any) -> bool:
             return False
         with ignoring(ValueError, RecursionError):
             result = parse_json(result)
-    if not issubclass(type(result), dict):
+    if not issubclass(type(result), dict) or dict.keys(result).isdisjoint(_FAILURE_KEYS):
         return False
     get = dict.get
     status, error = get(result, "status"), get(result, "error")

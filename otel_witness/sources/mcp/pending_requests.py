@@ -129,8 +129,8 @@ class PendingRequests:
         """Note that a call is about to go to the server."""
         if request_id is None:
             self._table.end(call, "unknown", "it was sent without an id, so it gets no answer")
-        elif self._take_id(request_id):
-            self._track(self._key(request_id), call)
+        elif self._take_id(request_id, key := self._key(request_id)):
+            self._track(key, call)
         else:
             self._table.end(call, "unknown", _SHARED_ID)
 
@@ -138,11 +138,13 @@ class PendingRequests:
         call.key = key
         self._table.track(key, call)
 
-    def _take_id(self, request_id: RequestId) -> bool:
+    def _take_id(self, request_id: RequestId, key: Hashable) -> bool:
         """Give an id to a new request. If an open one has it, neither gets an answer recorded."""
         if type(request_id) not in self._id_types:
             self._id_types |= {type(request_id)}
-        is_free, key = not self.is_open(request_id), self._key(request_id)
+        if not (key in self._calls or key in self._asked or key in self._shared):
+            return True
+        is_free = not self.is_open(request_id)
         if (earlier := self._table.release(key)) is not None:
             self._table.end(earlier, "unknown", _SHARED_ID)
         if not is_free:
@@ -167,12 +169,12 @@ class PendingRequests:
         if method == "notifications/cancelled":
             self._cancel(as_id(params.get("requestId")), params.get("reason"))
         elif method is not None and (request_id := as_id(message.get("id"))) is not None:
-            if not self._take_id(request_id):
+            if not self._take_id(request_id, key := self._key(request_id)):
                 return
             if method == "tools/list":
-                self._asked[self._key(request_id)] = partial(self._listed, params.get("cursor"))
+                self._asked[key] = partial(self._listed, params.get("cursor"))
             elif method in _TASK_REQUESTS and type(params.get("taskId")) is str:
-                self._asked[self._key(request_id)] = partial(self._polled, method, params)
+                self._asked[key] = partial(self._polled, method, params)
 
     def _cancel(self, request_id: RequestId | None, reason: Any) -> None:
         call = self._calls.get(self._key(request_id))
