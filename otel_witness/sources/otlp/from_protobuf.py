@@ -49,7 +49,7 @@ def decode(body: bytes) -> Batch:
     for resourced in request.resource_spans:
         resource = _attributes(resourced.resource.attributes)
         for scoped in resourced.scope_spans:
-            _take(scoped.spans, resource, scope_name(scoped.scope.name), batch)
+            _take(scoped.spans[:], resource, scope_name(scoped.scope.name), batch)
     return batch
 
 

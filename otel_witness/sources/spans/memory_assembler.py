@@ -54,10 +54,10 @@ class MemoryAssembler:
         for trace, spans in traces.items():
             held, earlier = self._held.pop(trace, None) or _Held(), self._recorded.get(trace, {})
             self._held[trace], held.deadline = held, time.monotonic() + HOLD
-            for span in spans:
+            for span in held_span.for_holding(spans, self._runtime.settings):
                 if span.span_id not in held.spans and span.span_id not in earlier:
-                    held.spans[span.span_id] = held_span.for_holding(span, self._runtime.settings)
-                    self._tally(held.spans[span.span_id], 1)
+                    held.spans[span.span_id] = span
+                    self._tally(span, 1)
             held.is_rooted = held.is_rooted or any(span.parent_id is None for span in spans)
             may_be_whole = held.is_rooted or earlier
             parents = (span.parent_id for span in held.spans.values())

@@ -102,9 +102,9 @@ class Assembler:
 
         It also returns whether there is a root, and how many spans matter.
         """
-        kept = [held_span.for_holding(span, self.settings) for span in spans]
-        rooted = any(span.parent_id is None for span in spans)
-        matter = sum(1 for span in kept if span.name)
+        kept = held_span.for_holding(spans, self.settings)
+        rooted = None in [span.parent_id for span in spans]
+        matter = len([span for span in kept if span.name])
         if self.settings.record_content and self.settings.redact is not None:
             kept = redact_spans(self.settings.redact, kept, lost)
         return held_span.pack(kept), rooted, matter

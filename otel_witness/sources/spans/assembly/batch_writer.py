@@ -6,6 +6,7 @@ more, and the spans are replayed again later.
 
 import logging
 from contextlib import suppress
+from operator import attrgetter, countOf
 
 from otel_witness.errors import StorageError
 from otel_witness.log.held.store import TraceStore
@@ -16,7 +17,7 @@ from otel_witness.recording.buffered_writer import BufferedWriter
 from otel_witness.recording.destinations import Destinations
 from otel_witness.records.entries import Entry, RecordRef
 from otel_witness.records.schema import Event
-from otel_witness.sources.spans.assembly.recorded import RecordedTrace, SeqRange, extend_ranges
+from otel_witness.sources.spans.assembly.recorded import RecordedTrace, SeqRange, ranges_of
 
 OVERFLOW = "other_services"
 """The journal of every service or agent past the cap."""
@@ -26,6 +27,7 @@ _WHOLE_TRACE_BYTES = 32 << 20
 """A database gets a trace of up to this size in one commit, so that no failover parts a call."""
 _LINE_BYTES = 400
 
+_event_of = attrgetter("record.event")
 _log = logging.getLogger("otel_witness")
 
 
@@ -49,67 +51,71 @@ class BatchWriter:
         self._failure: Exception | None = None
 
     def write(self, log: Log, entry: Entry) -> None:
-        if self._failure is not None:
+        pending = self._pending.get(log) if self.history is None else None
+        if pending is None and (pending := self._pending_for(log, entry)) is None:
             return
+        pending.append(entry)
+        self._refs.append(entry.ref)
+        self._bytes += len(entry.payload) + _LINE_BYTES
+        if self._bytes > self._most_bytes:
+            self._append()
+
+    def _pending_for(self, log: Log, entry: Entry) -> list[Entry] | None:
+        """Return what waits for a log, unless `entry` is not to be written."""
+        if self._failure is not None:
+            return None
         try:
             history = self.history
             if history is not None and history.rehearsing:
                 history.rehearse(entry.record)
-                return
+                return None
             if (end := self._ends.get(log)) is None:
                 end = self._ends[log] = log.signed_end()
                 self._store.intend(end.journal, end.seq)
-            if history is not None and history.covers(end, entry):
-                return
-            self._pending.setdefault(log, []).append(entry)
-            self._refs.append(entry.ref)
-            self.records += 1
-            self.calls += entry.record.event == Event.PRE_TOOL_USE
-            self._bytes += len(entry.payload) + _LINE_BYTES
-            if self._bytes > self._most_bytes:
-                self._append()
+            if history is None or not history.covers(end, entry):
+                return self._pending.setdefault(log, [])
         except Exception as error:  # a signer may raise anything
-            self._failure = error
+            self.fail(error)
+        return None
 
     def _append(self) -> None:
         pending, self._pending, self._bytes = self._pending, {}, 0
-        for log, entries in pending.items():
-            log.append(entries)
-            if self._store.is_remote:
-                self._leaves |= {one.ref: one.attempt[1] for one in entries if one.attempt}
+        try:
+            for log, entries in pending.items():
+                log.append(entries)
+                self.records += len(entries)
+                self.calls += countOf(map(_event_of, entries), Event.PRE_TOOL_USE)
+                if self._store.is_remote:
+                    self._leaves |= {one.ref: one.attempt[1] for one in entries if one.attempt}
+        except Exception as error:  # a signer may raise anything
+            self.fail(error)
 
     def fail(self, error: Exception) -> None:
         """Write no more, and have `secure` raise."""
-        self._failure = self._failure or error
+        self._failure, self._pending = self._failure or error, {}
 
     def take_ranges(self) -> list[SeqRange]:
         """Return a list that `secure` fills with where the records since the last call went."""
         ranges: list[SeqRange] = []
         self._taken.append((ranges, self._refs))
         self._refs = []
-        if self._bytes > _BATCH_BYTES and self._failure is None:
-            try:
-                self._append()
-            except Exception as error:  # a signer may raise anything
-                self.fail(error)
+        if self._bytes > _BATCH_BYTES:
+            self._append()
         return ranges
 
     def secure(self) -> None:
         """Write and sync everything so far, or raise StorageError."""
+        self._append()
         try:
-            if self._failure is None:
-                self._append()
-                for log in self._ends:
-                    log.commit()
-                    self._synced.add(log)
+            for log in self._ends if self._failure is None else ():
+                log.commit()
+                self._synced.add(log)
         except Exception as error:
-            self._failure = error
+            self.fail(error)
         if self._failure is not None:
             raise StorageError(f"a journal cannot be written: {self._failure}") from self._failure
         for ranges, refs in self._taken:
-            for ref in refs:
-                if ref.origin is not None:
-                    extend_ranges(ranges, ref.journal, ref.seq, self._leaves.get(ref, b""))
+            ranges += ranges_of(refs, self._leaves)
         self._ends, self._taken, self._refs, self._leaves = {}, [], [], {}
 
     def seal(self) -> None:

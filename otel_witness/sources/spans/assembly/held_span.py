@@ -1,7 +1,8 @@
 """A finished span as it is held, and its reduced forms, which have no content."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 from zlib import crc32
 
@@ -14,6 +15,7 @@ from otel_witness.records.payload import decode_payload, encode_payload
 from otel_witness.records.schema import Outcome, clear_text
 from otel_witness.settings import Settings
 from otel_witness.sources import span_attributes, users
+from otel_witness.sources.span_attributes import SERVICE_VERSION
 from otel_witness.sources.spans import dialects
 from otel_witness.sources.spans.dialects import models, names
 from otel_witness.sources.spans.view import Attributes, Span
@@ -118,7 +120,8 @@ def name_digest(name: str) -> str:
 def summary_of(found: Activity | None) -> SpanSummary | None:
     if found is None:
         return None
-    name, target = clear_text(found.name), clear_text(found.counterparty or None)
+    name = clear_text(found.name)
+    target = clear_text(found.counterparty) if found.counterparty else None
     if type(found) is Call:
         agent, call_id = clear_text(found.agent), clear_text(found.call_id)
         return SpanSummary(True, name, found.outcome, target, found.mcp, agent, call_id)
@@ -134,22 +137,28 @@ def whose(attributes: Attributes) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value is not None}
 
 
-def for_holding(span: HeldSpan, settings: Settings) -> HeldSpan:
-    """Return only as much of a span as may be recorded. It has a name unless it is a link."""
-    attributes, wanted = span.attributes or {}, settings.span_attributes
-    if is_link(span):
-        if not (attributes and settings.record_content):
-            return as_link(span)
-        kept = span_attributes.wanted(attributes, wanted)
-        return as_link(span, whose(attributes) | {names.KEPT: kept} if kept else whose(attributes))
-    held = replace(span, name=span.name or "span", resource=None)
-    if not settings.record_content:
-        return without_content(held)
-    kept = span_attributes.wanted(attributes, wanted)
-    sender = span_attributes.wanted(span.resource or {}, (span_attributes.SERVICE_VERSION, *wanted))
-    if kept or sender:  # they go with the span, as a process with other settings may record it
-        held.attributes = attributes | {names.KEPT: kept, names.RESOURCE: sender}
-    return held
+def for_holding(spans: Iterable[HeldSpan], settings: Settings) -> list[HeldSpan]:
+    """Return only as much of each span as may be recorded. It has a name unless it is a link."""
+    found, wanted, has_content = [], settings.span_attributes, settings.record_content
+    resource, sender = None, dict[str, Any]()
+    for span in spans:
+        attributes = span.attributes or {}
+        may_keep = wanted or span_attributes.AGENT_VERSION in attributes
+        kept = span_attributes.wanted(attributes, wanted) if may_keep else {}
+        if is_link(span):
+            told = whose(attributes) if attributes and has_content else {}
+            found.append(as_link(span, told | {names.KEPT: kept} if kept and has_content else told))
+            continue
+        held = replace(span, name=span.name or "span", resource=None)
+        if span.resource is not resource:
+            resource = span.resource
+            sender = span_attributes.wanted(resource or {}, (SERVICE_VERSION, *wanted))
+        if not has_content:
+            held = without_content(held)
+        elif kept or sender:  # they go with it, as a process with other settings may record it
+            held.attributes = attributes | {names.KEPT: kept, names.RESOURCE: sender}
+        found.append(held)
+    return found
 
 
 def is_link(span: HeldSpan) -> bool:
@@ -157,7 +166,7 @@ def is_link(span: HeldSpan) -> bool:
     attributes = span.attributes or {}
     return not (
         dialects.may_matter(span.name, attributes)
-        or any(key.startswith("gen_ai.") for key in attributes)
+        or any(map(str.startswith, attributes, repeat("gen_ai.")))
         or any(name.startswith("gen_ai.") or name in dialects.EVENTS for name, _ in span.events)
     )
 

@@ -4,7 +4,7 @@ Each recording of some of a trace's spans leaves a batch: their outlines, and wh
 are. When more spans come, the outlines are replayed with them, and bring back their lineage.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -44,6 +44,8 @@ class RecordedBatch(msgspec.Struct, array_like=True, gc=False):
     lent: dict[int, int] = {}
     """Maps each span that only named the user to the span whose record holds that name."""
 
+
+_NO_RANGE = SeqRange("", -1, -1)
 
 pack_batch = msgspec.msgpack.Encoder().encode
 unpack_batch = msgspec.msgpack.Decoder(RecordedBatch).decode
@@ -87,16 +89,17 @@ class JournalReader:
 
     def runs_since(self, journal: str, seq: int) -> dict[str, list[SeqRange]]:
         """Return where each trace's records are, from `seq` to the end of a journal."""
-        found: dict[str, list[SeqRange]] = {}
+        found: dict[str, list[RecordRef]] = {}
+        leaves: dict[RecordRef, bytes] = {}
         kept_from, last = min(self._log(journal).segments.firsts, default=0), None
         with suppress(EvidenceError):
             for last in self._chained(journal, max(seq, kept_from), 1 << 62):
                 if (trace_id := decode_record(last.line).trace_id) is not None:
-                    leaf = leaf_hash(last.line) if self.checks else b""
-                    extend_ranges(found.setdefault(trace_id, []), journal, last.seq, leaf)
+                    found.setdefault(trace_id, []).append(ref := RecordRef(journal, "", last.seq))
+                    leaves[ref] = leaf_hash(last.line) if self.checks else b""
         if self.checks and last is not None and self.salted(last) is None:
             return {}  # a journal's newest entry is never erased
-        return found
+        return {trace_id: ranges_of(refs, leaves) for trace_id, refs in found.items()}
 
     def salted(self, written: Written) -> bytes | None:
         """Return a record's salt and payload."""
@@ -113,11 +116,19 @@ class JournalReader:
             vault.close()
 
 
-def extend_ranges(runs: list[SeqRange], journal: str, seq: int, leaf: bytes) -> None:
-    if runs and (runs[-1].journal, runs[-1].last) == (journal, seq - 1):
-        runs[-1].last, runs[-1].leaf = seq, leaf
-    else:
-        runs.append(SeqRange(journal, seq, seq, leaf))
+def ranges_of(refs: Iterable[RecordRef], leaves: Mapping[RecordRef, bytes]) -> list[SeqRange]:
+    """Say where those of some records are that were stored."""
+    ranges, last = [], _NO_RANGE
+    for ref in refs:
+        if ref.seq == last.last + 1 and ref.journal == last.journal:
+            last.last += 1
+        elif ref.origin is not None:
+            ranges.append(last := SeqRange(ref.journal, ref.seq, ref.seq))
+        else:
+            continue
+        if leaves:
+            last.leaf = leaves.get(ref, b"")
+    return ranges
 
 
 def _key(span_id: str | None, event: str) -> tuple[str | None, str]:

@@ -21,6 +21,7 @@ from otel_witness.sources.spans.assembly.batch_writer import BatchDestinations, 
 from otel_witness.sources.spans.assembly.held_span import (
     UNREADABLE,
     HeldSpan,
+    as_link,
     model_outline,
     name_digest,
     outline,
@@ -33,6 +34,8 @@ from otel_witness.sources.spans.tracker import REPEATS, Tracker
 from otel_witness.sources.spans.view import Span
 
 _MAX_TRACKERS = 128
+_OURS = frozenset({names.KEPT, names.RESOURCE, names.REDACTED, context_attribute.NAME})
+"""The attributes that we put on spans. Most spans have none of them."""
 
 _log = logging.getLogger("otel_witness")
 
@@ -108,8 +111,7 @@ class Replayer:
         return play
 
     def _batch_of(self, play: "Play", spans: dict[int, HeldSpan]) -> RecordedBatch:
-        outlines = list(map(play.outline, spans.values()))
-        return RecordedBatch(self._batches.take_ranges(), outlines, play.lent)
+        return RecordedBatch(self._batches.take_ranges(), play.outlines(spans.values()), play.lent)
 
 
 class Play:
@@ -141,17 +143,29 @@ class Play:
                 _log.exception("otel-witness could not read span %016x", span.span_id)
                 tracker.calls.recorder.destinations.choose(span.service).lose("fault")
 
-    def outline(self, span: HeldSpan) -> HeldSpan:
-        call = view.model_call if (view := self.views.get(span.span_id)) else None
-        if call is None or call.sighting is None:
-            return outline(span, summary_of(self.found.get(span.span_id)))
-        return model_outline(span, models.outline(call))
+    def outlines(self, spans: Iterable[HeldSpan]) -> list[HeldSpan]:
+        found = []
+        for span in spans:
+            if (activity := self.found.get(span.span_id)) is not None:
+                found.append(outline(span, summary_of(activity)))
+            elif (
+                (view := self.views.get(span.span_id))
+                and (call := view.model_call)
+                and call.sighting is not None
+            ):
+                found.append(model_outline(span, models.outline(call)))
+            else:
+                found.append(as_link(span))
+        return found
 
     def _start(self, span: HeldSpan) -> None:
         above = self.views.get(span.parent_id)
         view = self.views[span.span_id] = span.view(self._trace_id)
         within = view.activity = None if above is None else above.activity
-        if kept := self._kept.get(span.parent_id, {}) | _ours(span, names.KEPT):
+        has_ours = not _OURS.isdisjoint(view.attributes)
+        if (has_ours or self._kept) and (
+            kept := self._kept.get(span.parent_id, {}) | _ours(span, names.KEPT)
+        ):
             self._kept[span.span_id] = kept
         found = None
         if span.name:
@@ -160,14 +174,17 @@ class Play:
             self.found[span.span_id] = found
             if span.summary is not None:
                 users.fill_whose(found, view.attributes.get)
-            if view.attributes.get(names.REDACTED) is True:
-                found.redacted = markers_in(found)
-            context_attribute.apply(found, view.attributes, within)
+            if has_ours:
+                if view.attributes.get(names.REDACTED) is True:
+                    found.redacted = markers_in(found)
+                context_attribute.apply(found, view.attributes, within)
             if self._naming:
                 self._look_outward(found, span)
-            self._keep_attributes(found, span, within)
+            inherits = self._kept or (within and within.attributes)
+            if has_ours or inherits or found.attributes is not None:
+                self._keep_attributes(found, span, within)
             self._tracker.start(view, within, found)
-            if view.activity is found:
+            if self._kept and view.activity is found:
                 self._kept.pop(span.span_id, None)
             return
         if not span.name and span.attributes and span.attributes.keys() != {names.KEPT}:
@@ -197,9 +214,6 @@ class Play:
     def _keep_attributes(self, found: Activity, span: HeldSpan, within: Activity | None) -> None:
         """Keep what `span_attributes` does of a live span, and the version of its own service."""
         resource, inherited = _ours(span, names.RESOURCE), (within and within.attributes) or {}
-        if not (resource or inherited or found.attributes or span.span_id in self._kept):
-            found.attributes = None
-            return
         kept = {name: value for name, value in resource.items() if name not in inherited}
         own = _ours(span, names.KEPT)
         kept |= self._kept.get(span.span_id, {}) | (found.attributes or {}) | own
