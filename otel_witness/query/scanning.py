@@ -1,9 +1,9 @@
 """Gives a journal's matching rows. A `--where` that must read many segments gets workers."""
 
 from array import array
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 from otel_witness.query import workers
 from otel_witness.query.filters import Filter
@@ -11,15 +11,28 @@ from otel_witness.query.records import Reader, Row, newest
 from otel_witness.records import search
 from otel_witness.records.lines import join_lines
 
+Result = TypeVar("Result")
 
-class _Found(NamedTuple):
-    """The matches in one segment, and all else that a worker learnt there."""
 
-    lines: bytes
-    unsearched: "array[int]"
-    unreadable: int
-    cut_short: set[tuple[int, int | None]]
-    failure: str | None
+def each_segment(
+    reader: Reader, work: Callable[[int], Result], firsts: Sequence[int]
+) -> Generator[Result, None, None]:
+    """Give the result for each segment, and tell `reader` what workers could not read there."""
+
+    def scan(first: int) -> tuple[Result, "array[int]", int, set[tuple[int, int | None]]]:
+        reader.close()
+        before = reader.unsearched, reader.unreadable
+        reader.unsearched, reader.unreadable = array("q"), 0
+        found = work(first), reader.unsearched, reader.unreadable, reader.cut_short
+        reader.unsearched, reader.unreadable = before
+        return found
+
+    with closing(workers.each(scan, firsts)) as segments:
+        for result, unsearched, unreadable, cut_short in segments:
+            reader.unsearched += unsearched
+            reader.unreadable += unreadable
+            reader.cut_short |= cut_short
+            yield result
 
 
 def matching(
@@ -43,21 +56,12 @@ def _by_segment(
 ) -> Generator[Iterator[Row], None, None]:
     where: Any = wanted.where
 
-    def scan(first: int) -> _Found:
-        reader.close()
-        unsearched, unreadable = reader.unsearched, reader.unreadable
-        reader.unsearched, reader.unreadable = array("q"), 0
+    def scan(first: int) -> tuple[bytes, str | None]:
         lines = [row.line for row in reader.rows(wanted, None, end, segment=first)]
-        noted = reader.unsearched, reader.unreadable, reader.cut_short
-        found = _Found(join_lines(lines), *noted, where.failure)
-        reader.unsearched, reader.unreadable = unsearched, unreadable
-        return found
+        return join_lines(lines), where.failure
 
-    with closing(workers.each(scan, firsts)) as segments:
-        for found in segments:
-            reader.unsearched += found.unsearched
-            reader.unreadable += found.unreadable
-            reader.cut_short |= found.cut_short
-            where.failure = where.failure or found.failure
-            where.matched |= bool(found.lines)
-            yield reader.rows_in([found.lines], search.every_line)
+    with closing(each_segment(reader, scan, firsts)) as segments:
+        for lines, failure in segments:
+            where.failure = where.failure or failure
+            where.matched |= bool(lines)
+            yield reader.rows_in([lines], search.every_line)
