@@ -1,7 +1,7 @@
 """CEL, on Google's implementation, which checks names and types before anything runs."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from threading import get_ident
 from typing import Any
@@ -27,6 +27,7 @@ _MISFIT = re.compile("Key not found in map|No matching overloads found")
 """The usual failures: a member is absent, or is of another type."""
 _EXTENSIONS = ("Strings", "Optional", "Math", "Lists", "Bindings")
 _MAX_ERROR = 2000
+_REMEMBERED = 256
 _ENTRY = 0x80
 """Marks the first byte of each entry in CPython's exception tables."""
 
@@ -93,10 +94,11 @@ class Expression:
 class _Search(Expression):
     """A condition that is only `text.matches("pattern")`, which skips the library's slow call."""
 
-    __slots__ = ("_pattern", "_variable")
+    __slots__ = ("_is_in_nothing", "_pattern", "_variable")
 
     def __init__(self, source: str, compiled: Any, variable: str, pattern: str) -> None:
         self._variable, self._pattern = variable, pattern
+        self._is_in_nothing = _search("", pattern)
         super().__init__(source, compiled)
 
     def is_false(self, variables: Mapping[str, Any]) -> bool:
@@ -108,9 +110,33 @@ class _Search(Expression):
 
     def _found(self, variables: Mapping[str, Any]) -> bool | None:
         """Search the text. None leaves to the library one that is absent, or not plain text."""
-        if type(text := variables.get(self._variable)) is str and tame_text(text) is text:
-            return _search(text, self._pattern)
-        return None
+        if type(text := variables.get(self._variable)) is not str or tame_text(text) is not text:
+            return None
+        return _search(text, self._pattern) if text else self._is_in_nothing
+
+
+class _Remembering(Expression):
+    """An expression of only a few names and numbers, which is evaluated once for each set."""
+
+    __slots__ = ("_answer", "_read")
+
+    def __init__(self, source: str, compiled: Any, read: list[str]) -> None:
+        plain = Expression(source, compiled)
+
+        def answer(*values: Any) -> Any:
+            return plain.value({k: v for k, v in zip(read, values, strict=True) if v is not None})
+
+        self.source, self.names, self._read = source, plain.names, read
+        self._answer = lru_cache(_REMEMBERED, typed=True)(answer)
+
+    def is_false(self, variables: Mapping[str, Any]) -> bool:
+        try:
+            return self._answer(*map(variables.get, self._read)) is False
+        except Unevaluable:
+            return False
+
+    def value(self, variables: Mapping[str, Any]) -> Any:
+        return self._answer(*map(variables.get, self._read))
 
 
 class AnyOf:
@@ -130,13 +156,16 @@ class Language:
     """Compiles expressions.
 
     `variables` maps each name to a CEL type. `counters` take strings, and return an int.
+    `recurring` names the variables that take the same few texts or numbers again and again.
     """
 
     def __init__(
         self,
         variables: Mapping[str, str],
         counters: Mapping[str, tuple[Callable[..., int], Iterable[int]]] = {},
+        recurring: Collection[str] = (),
     ) -> None:
+        self._inputs, self._recurring = [*variables, *counters], frozenset(recurring)
         cel = require("cel_expr_python.cel", "guard")
         kind = cel.Type
         search = cel.Overload(
@@ -167,9 +196,18 @@ class Language:
 
     def any_of(self, conditions: Sequence[Expression]) -> AnyOf:
         """Join conditions into one that is false only if each is false, and none fails."""
-        searches: list[Expression] = [one for one in conditions if type(one) is _Search]
-        source = "||".join(f"({one.source}\n)" for one in conditions if type(one) is not _Search)
-        return AnyOf([Expression(source, self._compile(source)), *searches] if source else searches)
+        parts: list[Expression] = [one for one in conditions if type(one) is _Search]
+        for kind in Expression, _Remembering:
+            if source := "||".join(f"({one.source}\n)" for one in conditions if type(one) is kind):
+                parts.insert(0, self._expression(source, self._compile(source)))
+        return AnyOf(parts)
+
+    def _expression(self, source: str, compiled: Any) -> Expression:
+        words = set(re.findall(r"\w+", source))  # too many, if anything
+        read = [name for name in self._inputs if name.rpartition(".")[2] in words]
+        if read and self._recurring.issuperset(read):
+            return _Remembering(source, compiled, read)
+        return Expression(source, compiled)
 
     def _compile(self, source: str) -> Any:
         try:
@@ -197,7 +235,7 @@ class Language:
         if search := _ONLY_SEARCH.fullmatch(source):
             pattern = Expression(search[2], self._compile(search[2])).value({})
             return _Search(source, compiled, search[1], pattern)
-        return Expression(source, compiled)
+        return self._expression(source, compiled)
 
 
 class Screen:

@@ -32,6 +32,7 @@ _BEFORE = {
     "arguments_text": "string",
 }
 _AFTER = {"result": "dyn", "result_text": "string", "outcome": "string"}
+_RECURRING = "tool", "agent", "previous", "kind", "depth", "agents", "outcome"
 
 Entry = TypeVar("Entry", "_RuleEntry", "_TallyEntry")
 
@@ -131,8 +132,9 @@ def _compile(path: Path, data: bytes, tables: dict[str, Any]) -> Rules:
     for tally in tally_entries:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", tally.name):
             raise UsageError(f"tally {tally.name!r}: its name can hold only letters, digits and _")
-    variables = _BEFORE | _AFTER | {f"tally.{tally.name}": "dyn" for tally in tally_entries}
-    language = Language(variables, {"calls": (counters.calls, (0, 1, 2))})
+    totals = {f"tally.{tally.name}": "dyn" for tally in tally_entries}
+    functions = {"calls": (counters.calls, (0, 1, 2))}
+    language = Language(_BEFORE | _AFTER | totals, functions, [*_RECURRING, *totals])
     rules = [_rule(entry, language) for entry in rule_entries]
     tallies = [_tally(entry, language) for entry in tally_entries]
     lasting = {tally.name for tally in tallies if tally.is_lasting}

@@ -52,7 +52,7 @@ def copy_data(value: Any, copies: dict[int, Any] | None = None) -> Any:
 
 def for_cel(payload: bytes) -> dict[str, Any]:
     """Decode a stored payload, leaving nothing in it that CEL would misread."""
-    if b"\\u0000" not in payload:
+    if payload.find(b"\\u0000") < 0:
         try:
             found: dict[str, Any] = orjson.loads(payload)  # an int past 64 bits becomes a double
             if TYPES not in found:
@@ -157,17 +157,18 @@ def as_arguments(value: Any) -> dict[str, Any]:
 
 def text_in(value: Any) -> Any:
     """Join every string in a value, one to a line, without keys. Fails rules if a part was cut."""
-    found, waiting = [], [value]
+    found, waiting = [], [iter((value,))]
     while waiting:
-        item = waiting.pop()
-        if type(item) is str:
-            found.append(item)
-        elif type(item) is dict:
-            waiting += reversed(item.values())
-        elif type(item) is list:
-            waiting += reversed(item)
-        elif type(item) is bytes:
-            found.append(tame_text(item.decode(errors="replace")))
-        elif type(item) in (TooLargeToJudge, Redacted):
-            return item
+        for item in waiting[-1]:
+            if (kind := type(item)) is str:
+                found.append(item)
+            elif kind is dict or kind is list:
+                waiting.append(iter(item.values() if kind is dict else item))
+                break
+            elif kind is bytes:
+                found.append(tame_text(item.decode(errors="replace")))
+            elif kind is TooLargeToJudge or kind is Redacted:
+                return item
+        else:
+            waiting.pop()
     return "\n".join(found)

@@ -1,5 +1,8 @@
+import random
+
 import pytest
 
+from otel_witness.guard.cel import Language, Unevaluable
 from tests.support import python
 
 
@@ -46,3 +49,41 @@ def test_a_condition_that_is_only_a_search_gets_the_librarys_answer(pattern, tex
             return is_false, str(error)
 
     assert answers(f"a_text.matches({pattern})") == answers(f"(a_text.matches({pattern}))")
+
+
+def test_an_answer_that_is_remembered_is_the_one_that_evaluating_gives():
+    pytest.importorskip("cel_expr_python")
+    types = {"tool": "string", "depth": "int", "tally.paid": "dyn", "arguments": "dyn"}
+    chance, made = random.Random(1), [0]
+    counters = {"calls": (lambda: made[0], [0])}
+    languages = Language(types, counters), Language(types, counters, list(types)[:3])
+    sources = [
+        'tool.matches("^re") && tally . paid > 1',
+        'depth > 1 || .tool == "mail"',
+        "type(tally.paid) == int",
+        "[1, 2].exists(depth, depth == tally.paid)",
+        "depth > 0 && calls() > 0",
+        "depth > 1 && arguments.n > 0",
+    ]
+    values = {
+        "tool": ["refund", "mail"],
+        "depth": [0, 1, 2],
+        "tally.paid": [1, 1.0, True, 2.5],
+        "arguments": [{}, {"n": 0}, {"n": 1}],
+    }
+
+    def answer(condition, variables):
+        try:
+            return condition.is_false(variables), condition.holds(variables)
+        except Unevaluable as error:
+            return condition.is_false(variables), str(error)
+
+    plain, remembering = ([one.condition(source) for source in sources] for one in languages)
+    assert sum(type(a) is not type(b) for a, b in zip(plain, remembering, strict=True)) == 4
+    joined = languages[1].any_of(remembering)
+    for _ in range(1500):
+        given = {k: chance.choice(some) for k, some in values.items() if chance.random() < 0.9}
+        made[0] = chance.randrange(2)
+        found = [answer(one, given) for one in plain]
+        assert found == [answer(one, given) for one in remembering]
+        assert joined.is_false(given) == all(is_false for is_false, _ in found)
