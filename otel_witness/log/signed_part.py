@@ -3,6 +3,7 @@
 import time
 from io import BytesIO
 from pathlib import Path
+from typing import NamedTuple
 
 from otel_witness.errors import EvidenceError
 from otel_witness.log.checkpoints import SignedCheckpoint
@@ -40,6 +41,12 @@ def last_written_us(dirs: JournalDir) -> int:
     return max(times, default=0) // 1000
 
 
+class SignedLines(NamedTuple):
+    data: bytes
+    lines: list[bytes]
+    leaves: list[bytes]
+
+
 class SignedPart:
     """The part of a journal that its checkpoint covers now."""
 
@@ -67,13 +74,17 @@ class SignedPart:
 
     def read(self, first: int, end: int) -> bytes:
         """Read a segment's signed bytes. Raises unless they are exactly those that were signed."""
+        return self.read_lines(first, end).data
+
+    def read_lines(self, first: int, end: int) -> SignedLines:
+        """Do as `read`, and give the lines and their leaf hashes too."""
         with self.dirs.segment(first).open("rb") as stream:
             data = stream.read(self.length(first, end))
         tree = Range.read(self.tree.node, first)
-        for block in read_blocks(BytesIO(data)):
-            tree.extend(list(map(leaf_hash, split_lines(block))))
+        lines = [line for block in read_blocks(BytesIO(data)) for line in split_lines(block)]
+        tree.extend(leaves := list(map(leaf_hash, lines)))
         if tree.end == end and data.endswith(b"\n"):
             tree.join(Range.read(self.tree.node, self.checkpoint.size, end))
             if tree.root() == self.checkpoint.root:
-                return data
+                return SignedLines(data, lines, leaves)
         raise EvidenceError(f"records {first} to {end - 1} are not those that were signed")

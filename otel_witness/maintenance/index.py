@@ -22,7 +22,7 @@ from otel_witness.log.vault import VaultReader
 from otel_witness.maintenance.absent import recorded_erasures
 from otel_witness.maintenance.erasure_scope import Marks
 from otel_witness.query import workers
-from otel_witness.query.indexing import ContentTerms, Lists, lists_for
+from otel_witness.query.indexing import Lists, content_terms, lists_for
 from otel_witness.query.records import Reader
 
 MAX_BEHIND = 2000
@@ -103,8 +103,8 @@ class Indexer:
             generation = index_tables.generation(self._home)
             stamp = index_tables.stamps(dirs).get(first, "")
             try:
-                data, entries = part.read(first, ends[first]), part.read_vault(first)
-                lists = lists_for(first, stamp, data, entries, content.decrypt)
+                signed, entries = part.read_lines(first, ends[first]), part.read_vault(first)
+                lists = lists_for(first, stamp, signed, entries, content.decrypt)
                 self._check_erased(reader.origin, lists.summary)
             except (EvidenceError, FileNotFoundError, OverflowError):
                 lists = Lists(Summary(first, first, stamp), {}, {})
@@ -136,7 +136,7 @@ class IndexChange:
             return
         summaries, due = index.unchanged(), Marks(marks.ranges())
         due.take_out(Marks(chain.from_iterable(one.erased for one in summaries)))
-        changes, near, lists, content_terms = {}, {}, [], ContentTerms()
+        changes, near, lists = {}, {}, []
         for one in summaries:
             ranges = list(due.ranges(one.first, one.end))
             if not ranges and not due.any_between(one.end, reader.segment_end(one.first)):
