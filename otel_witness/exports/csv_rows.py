@@ -3,15 +3,14 @@
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from io import BytesIO
-from itertools import pairwise
+from itertools import islice, pairwise
 from operator import attrgetter
 from typing import IO
 
 from otel_witness.exports.extract import Extract
 from otel_witness.query import workers
 from otel_witness.query.records import Reader
-from otel_witness.records.schema import SALT_SIZE, Event, Record, decode_record
+from otel_witness.records.schema import SALT_SIZE, Event, Record, decode_record, decode_records
 from otel_witness.records.times import utc
 
 COLUMNS = (
@@ -24,7 +23,9 @@ COLUMNS = (
 _FORMULA_STARTS = frozenset("=+-@＝＋－＠")
 _TRUTH = {True: "true", False: "false", None: None}
 _EMPTY = '""'
-_MAX_SHAPES = 4096
+_NO_LINKS = f"{_EMPTY},{_EMPTY}"
+_MAX_SHAPES, _AT_ONCE = 4096, 256
+_IDS = list(map(attrgetter, ("call_id", "trace_id", "span_id", "commitment", "model_call")))
 
 _shape_of = attrgetter(
     "kind", "event", "agent", "tool", "operation", "outcome", "counterparty", "requested",
@@ -51,17 +52,16 @@ def _write_journal(file: IO[bytes], extract: Extract, repeats: Mapping[int, str]
     evidence, taken = extract.evidence, extract.taken
     changed, count = Reader(evidence, ()).changed_from(0), 0
 
-    def rows(lines: Iterable[bytes]) -> Iterator[bytes]:
+    def rows(lines: Iterable[bytes]) -> Iterator[list[str]]:
         return _rows(taken.journal, lines, extract.content(), changed, repeats)
 
     def of_segment(span: tuple[int, int]) -> bytes:
-        (data := BytesIO()).writelines(rows(evidence.segments.lines(*span)))
-        return data.getvalue()
+        return b"".join("".join(some).encode() for some in rows(evidence.segments.lines(*span)))
 
     if taken.selection or extract.has_content or evidence.dirs is None:
-        for row in rows(extract.lines()):
-            file.write(row)
-            count += 1
+        for some in rows(extract.lines()):
+            file.write("".join(some).encode())
+            count += len(some)
     else:
         bounds = [*(n for n in evidence.segments.firsts if n < taken.signed), taken.signed]
         file.writelines(workers.each(of_segment, list(pairwise(bounds))))
@@ -75,28 +75,38 @@ def _rows(
     content: Iterator[tuple[int, bytes]],
     changed: Mapping[int, int],
     repeats: Mapping[int, str],
-) -> Iterator[bytes]:
-    journal, disclosed = _text(journal), next(content, None)
+) -> Iterator[list[str]]:
+    """Give the rows of some records at a time. One with content, which may be large, comes last."""
+    journal, disclosed, unread = _cells(journal), next(content, None), iter(lines)
     shapes: dict[object, tuple[str, str, str, str]] = {}
-    for r in map(decode_record, lines):
-        seq, payload = r.seq, _EMPTY
-        if disclosed is not None and disclosed[0] == seq:
-            payload = _text(disclosed[1][SALT_SIZE:].decode(errors="backslashreplace"))
-            disclosed = next(content, None)
-        if (shared := shapes.get(shape := _shape_of(r))) is None:
-            if len(shapes) >= _MAX_SHAPES:
-                shapes.clear()
-            shared = shapes[shape] = _shared(r)
-        what, how, rules, rest = shared
-        arguments_in = changed[seq] if seq in changed and r.event == Event.PRE_TOOL_USE else _EMPTY
-        yield (
-            f"{journal},{seq},{_time(r.span_time_us or r.time_us)},{what},"
-            f"{_EMPTY if r.decision is None else r.decision},"
-            f"{_EMPTY if r.parent is None else r.parent},{how},"
-            f"{_text(r.call_id)},{_text(r.trace_id)},{_text(r.span_id)},{_text(r.commitment)},"
-            f"{payload},{rules},{arguments_in},{_text(repeats[seq]) if seq in repeats else _EMPTY},"
-            f"{rest},{_text(r.model_call) if r.model_call else _EMPTY}\r\n"
-        ).encode()
+    while some := list(islice(unread, _AT_ONCE)):
+        records, found = decode_records(some) or list(map(decode_record, some)), []
+        if len(shapes) >= _MAX_SHAPES:
+            shapes.clear()
+        ids = (_escaped(list(map(field, records))) for field in _IDS)
+        for r, shape, call, trace, span, commitment, model_call in zip(
+            records, map(_shape_of, records), *ids, strict=True
+        ):
+            seq, time_us, payload = r.seq, r.span_time_us or r.time_us, _EMPTY
+            if disclosed is not None and disclosed[0] == seq:
+                payload = _cells(disclosed[1][SALT_SIZE:].decode(errors="backslashreplace"))
+                disclosed = next(content, None)
+            what, how, rules, rest = shapes.get(shape) or shapes.setdefault(shape, _shared(r))
+            links = _NO_LINKS
+            if seq in changed or seq in repeats:
+                arguments_in = changed.get(seq) if r.event == Event.PRE_TOOL_USE else None
+                links = _cells(arguments_in, repeats.get(seq))
+            found.append(
+                f"{journal},{seq},{_time(time_us)},{what},"
+                f"{_EMPTY if r.decision is None else r.decision},"
+                f"{_EMPTY if r.parent is None else r.parent},{how},"
+                f'"{call}","{trace}","{span}","{commitment}",{payload},{rules},{links},{rest},'
+                f'"{model_call}"\r\n'
+            )
+            if payload is not _EMPTY:
+                yield found
+                found = []
+        yield found
 
 
 def _shared(r: Record) -> tuple[str, str, str, str]:
@@ -110,18 +120,23 @@ def _shared(r: Record) -> tuple[str, str, str, str]:
 
 
 def _cells(*values: str | int | None) -> str:
-    return ",".join(str(one) if isinstance(one, int) else _text(one) for one in values)
+    return ",".join(str(one) if isinstance(one, int) else f'"{_escape(one)}"' for one in values)
 
 
-def _text(text: str | None) -> str:
-    """Quote text, with an apostrophe before any that a spreadsheet would take for a formula."""
+def _escape(text: str | None) -> str:
+    """Fit text for quotes, with an apostrophe before any that would be taken for a formula."""
     if not text:
-        return _EMPTY
+        return ""
     if (first := text[0]) in _FORMULA_STARTS or first.isspace():
         text = "'" + text
-    if '"' in text:
-        text = text.replace('"', '""')
-    return f'"{text}"'
+    return text.replace('"', '""')
+
+
+def _escaped(texts: list[str | None]) -> Iterable[str]:
+    """Escape many texts. Ids are nearly always ASCII letters and digits, which need nothing."""
+    plain = [text or "" for text in texts]
+    is_plain = ("0" + "".join(plain)).encode().replace(b"_", b"").isalnum()
+    return plain if is_plain else map(_escape, plain)
 
 
 def _time(time_us: int) -> str:

@@ -1,12 +1,14 @@
 """What needs no browser. tests/integration/report drives one."""
 
 import csv
+import random
 import re
 
 import pytest
 
 import otel_witness
 from tests.exports.helpers import audit, run, shown
+from tests.query.support import write
 from tests.support import ROOT, agent_span, cli, record_runs, tool_span, traced
 
 
@@ -29,6 +31,19 @@ def test_a_cell_that_looks_like_a_formula_stays_text(tmp_path, name):
     run("report", "--out", out := tmp_path / "report.CSV")
     row = rows(out)[3]
     assert row["agent"] == row["tool"] == row["call_id"] == "'" + name
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_odd_id_among_plain_ones_is_quoted_as_it_would_be_alone(home, tmp_path, seed):
+    chance, fields = random.Random(seed), ("call_id", "trace_id", "span_id", "model_call")
+    odd = {"-1": "'-1", "\x1f1": "'\x1f1", "\u30001": "'\u30001", "＠a": "'＠a", 'a"b': 'a"b'}
+    records = [dict.fromkeys(chance.sample(fields, 2), f"call_{n}") for n in range(700)]
+    for text in odd:
+        chance.choice(records)[chance.choice(fields)] = text
+    write(home, *(("memory", record, {}) for record in records))
+    run("report", "--out", out := tmp_path / "report.csv")
+    found = [{name: row[name] for name in fields if row[name]} for row in rows(out)[1:]]
+    assert found == [{k: odd.get(text, text) for k, text in one.items()} for one in records]
 
 
 def test_csv_holds_each_record_and_only_the_content_named(tmp_path):
