@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from otel_witness.query.policies import rules_file
 from otel_witness.query.replay import Replayed
 from otel_witness.query.replay_all import VerdictCounts, not_allowed
 
+_LINES_AT_ONCE = 100
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -91,8 +93,11 @@ def test(file: Path, path: str | None, fail_on_block: bool, as_json: bool) -> No
     rules, totals, verdicts = load_rules(file), VerdictCounts(), Counter[str]()
     with workers.allowed(), Query(path) as query:
         query.require_content("`rules test`")
-        for found in not_allowed(rules, query, totals):
-            print_json(_as_data(found)) if as_json else click.echo(_as_line(found))
+        stopped = not_allowed(rules, query, totals)
+        for found in stopped if as_json else ():
+            print_json(_as_data(found))
+        while lines := list(map(_as_line, islice(stopped, _LINES_AT_ONCE))):
+            click.echo("\n".join(lines))
         unreadable, unknown, redacted = query.unreadable, 0, 0
         doubt = query.doubt()
     for (verdict, is_known, is_redacted), count in totals.items():

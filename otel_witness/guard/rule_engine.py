@@ -1,5 +1,7 @@
 """Applies rules to calls, and keeps each run's counts. It writes nothing, so replays use it."""
 
+import operator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -21,21 +23,25 @@ _MAX_PLANS = 4096
 
 
 class RuleEngine:
-    def __init__(self, rules: Rules, earlier: "RuleEngine | None" = None) -> None:
-        """Apply `rules`, going on with the counts of an `earlier` engine."""
+    def __init__(
+        self, rules: Rules, earlier: "RuleEngine | None" = None, *, is_shared: bool = True
+    ) -> None:
+        """Apply `rules`, going on with the counts of an `earlier` engine.
+
+        Unless it `is_shared` among threads, it takes no lock.
+        """
+        self._atomically: Callable[..., Any] = atomically if is_shared else operator.call
         self.rules = with_alias(rules)
         self.timeouts = {rule.name: rule.timeout for rule in rules.rules}
         self.has_lasting = any(tally.is_lasting for tally in rules.tallies)
         self._runs: RunCounters = earlier._runs if earlier else RunCounters()
-        self._plan = lru_cache(_MAX_PLANS)(self._make_plan)
+        self.plan_for = lru_cache(_MAX_PLANS)(self._make_plan)
+        """Gives what can apply to a tool."""
         self._any_of = lru_cache(_MAX_PLANS)(self._make_any_of)
-
-    def plan_for(self, call: Call) -> Plan:
-        return self._plan(tame_text(call.name or ""))
 
     def lasting_for(self, call: Call) -> list[Tally]:
         """List the tallies whose totals `assess` must be given."""
-        return self.plan_for(call).lasting if self.has_lasting else []
+        return self.plan_for(call.name).lasting if self.has_lasting else []
 
     def assess(
         self,
@@ -49,9 +55,12 @@ class RuleEngine:
         Without `totals`, a rule that needs one asks, as for anything else that takes a wait.
         """
         tool = tame_text(call.name or "")
-        plan = self._plan(tool)
+        plan = self.plan_for(tool)
         variables = variables_of(call, tool, arguments, plan.names)
-        return atomically(self._assess, call, tool, plan, variables, replacing, totals)
+        found: Assessment = self._atomically(
+            self._assess, call, tool, plan, variables, replacing, totals
+        )
+        return found
 
     def _assess(
         self,
@@ -72,7 +81,7 @@ class RuleEngine:
     def blank(self, call: Call, variables: dict[str, Any], history: Counters) -> Assessment:
         """Return an assessment with no findings, for a call whose run is kept elsewhere."""
         tool = tame_text(call.name or "")
-        return Assessment(tool, history, self._plan(tool), variables, [], [])
+        return Assessment(tool, history, self.plan_for(tool), variables, [], [])
 
     def reassess(self, was: Assessment, totals: Totals | None, unknown: str | None) -> Assessment:
         """Judge the same variables, in a run that no other thread has. `unknown` blocks it."""
@@ -115,12 +124,12 @@ class RuleEngine:
                 known = with_run(variables, history, plan)
                 reading(history, add_up, history, plan.after, known, lasting)
 
-        atomically(count)
+        self._atomically(count)
         return lasting
 
-    def _make_plan(self, tool: str) -> Plan:
+    def _make_plan(self, tool: str | None) -> Plan:
         """Leave out each rule and tally that is false for this tool, whatever else holds."""
-        known = {"tool": tool} if tool else {}
+        known = {"tool": tame_text(tool)} if tool else {}
         rules = [rule for rule in self.rules.rules if not rule.when.is_false(known)]
         tallies = [tally for tally in self.rules.tallies if not tally.when.is_false(known)]
         groups = [rules[start : start + _GROUP] for start in range(0, len(rules), _GROUP)]

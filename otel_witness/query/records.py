@@ -103,12 +103,21 @@ class Row:
 
 def with_content(rows: Iterable[Row], events: Container[str] | None = None) -> Iterator[Row]:
     """Pass on one journal's rows, having read ahead the content of all, or of these events."""
-    rows = iter(rows)
-    while some := deque(islice(rows, _READ_TOGETHER)):
-        wanted = (row for row in some if events is None or row.record.event in events)
-        some[0].reader._read_together(list(wanted))
-        while some:  # a payload may be large, so none is kept once its row has been given
-            yield some.popleft()
+
+    def read_ahead(some: list[Row]) -> Iterator[Row]:
+        wanted = some if events is None else [row for row in some if row.record.event in events]
+        some[0].reader._read_together(wanted)
+        return letting_go(some)
+
+    unread = iter(rows)
+    batches = iter(lambda: list(islice(unread, _READ_TOGETHER)), [])
+    return chain.from_iterable(map(read_ahead, batches))
+
+
+def letting_go(rows: list[Row]) -> Iterator[Row]:
+    """Empty a list from its start. A payload may be large, so no row is kept once it is given."""
+    rows.reverse()
+    return map(list.pop, repeat(rows, len(rows)))
 
 
 def newest(groups: Iterator[Iterable[Row]], count: int) -> deque[Row]:
@@ -234,7 +243,7 @@ class Reader:
         groups = self._groups(narrowing, wanted.search(), 0, end, True, last is not None, segment)
         if not wanted.is_empty:
             groups = map(wanted.selector(), groups)
-        yield from chain.from_iterable(groups) if last is None else newest(groups, last)
+        return chain.from_iterable(groups if last is None else map(newest, [groups], [last]))
 
     def select(self, some_terms: Collection[str], end: int | None = None) -> Iterator[Row]:
         """Give every row before record `end` that the index does not know to lack these terms."""
@@ -318,17 +327,22 @@ class Reader:
         self, blocks: Iterable[bytes], lines: search.Search, *, counting: bool = False
     ) -> Iterator[Row]:
         """Decode the lines that a search finds in `blocks`, passing over any that is no record."""
+        return chain.from_iterable(self._by_block(blocks, lines, counting))
+
+    def _by_block(
+        self, blocks: Iterable[bytes], lines: search.Search, counting: bool
+    ) -> Iterator[Iterable[Row]]:
         opens_all = False
         for block in blocks:
             found, reads = lines(block), self._reads
             if (records := decode_records(found)) is None:
-                yield from self._readable(found, counting)
+                yield self._readable(found, counting)
             elif opens_all:
                 self._read_together(rows := list(map(Row, repeat(self), found, records)))
-                yield from rows
+                yield rows
                 continue
             else:
-                yield from map(Row, repeat(self), found, records)
+                yield map(Row, repeat(self), found, records)
             # A caller that wanted nearly all content of one block will want that of the next.
             opens_all = self._reads - reads > max(len(found) * 3 // 4, _FEW_ROWS)
 

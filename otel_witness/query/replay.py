@@ -1,7 +1,9 @@
 """Plays recorded runs past a rules file, to show what it would have done."""
 
 from collections.abc import Container, Iterable, Iterator
+from copy import copy
 from functools import partial
+from itertools import starmap
 from math import inf
 from typing import Any, cast
 
@@ -16,13 +18,14 @@ from otel_witness.guard.variables import OF_ARGUMENTS, OF_THE_RUN
 from otel_witness.guard.verdicts import Finding, Verdict, strictest
 from otel_witness.log.layout import family_name
 from otel_witness.log.tallies import MemoryTallies
-from otel_witness.query.calls import View, Views
+from otel_witness.query.calls import View, Views, key_of
 from otel_witness.query.records import Row
 from otel_witness.recording.events import Agent, Call
 from otel_witness.records.payload import TYPES
 from otel_witness.records.schema import Event
 from otel_witness.records.search import payloads_with
 
+_OF_CALLS = frozenset({Event.PRE_TOOL_USE, Event.TOOL_ARGUMENTS, Event.POST_TOOL_USE})
 _may_have_marker = payloads_with(TYPES, text="[REDACTED:")
 
 
@@ -34,12 +37,11 @@ class Replayed(Struct):
     redacted: bool
 
 
-class _Open(Struct):
-    """An agent or a call that has not ended, and what the rules have made of the call."""
+class _Judged(Struct):
+    """What the rules have made of a call."""
 
-    activity: Agent | Call
-    is_judged: bool = False
-    redacted: bool = False
+    is_known: bool
+    redacted: bool
     assessment: Assessment | None = None
     """None if no rule can apply to the call, and none can count it."""
     charge: Charge | None = None
@@ -52,17 +54,33 @@ class Replay:
     """
 
     def __init__(self, rules: Rules) -> None:
-        self._engine = RuleEngine(rules)
+        self._engine = RuleEngine(rules, is_shared=False)
         self._reads_results = any(tally.after for tally in rules.tallies)
-        self._reads_runs = bool(rules.tallies) or any(
-            name in rule.when.source for rule in rules.rules for name in OF_THE_RUN
+        self.reads_runs = bool(rules.tallies) or any(
+            name in rule.when.source for rule in rules.rules for name in (*OF_THE_RUN, "depth")
         )
-        """False only if no verdict can depend on earlier calls."""
+        """False only if no verdict can depend on anything but its own call."""
         self.opens = {Event.PRE_TOOL_USE, *([Event.POST_TOOL_USE] if self._reads_results else [])}
         """The events whose content it reads for every call."""
-        self._views = Views()
-        self._open: dict[View, _Open] = {}
         self._ledger = Ledger(MemoryTallies(inf), lambda call: family_name(call.log))
+        self._any_run = Agent()
+        self._begin(None)
+
+    def _begin(self, strays: list[Row] | None) -> None:
+        self._views, self._strays = Views(), strays
+        self._open: dict[View, _Judged | None] = {}
+        """Each open call, with None while its arguments may yet come with its outcome."""
+        self._activities: dict[View, Agent | Call] = {}
+
+    def for_part(self) -> "Replay":
+        """Make one with nothing open, for rows whose calls may begin or end outside them."""
+        (other := copy(self))._begin([])
+        return other
+
+    def lines_left(self) -> list[bytes]:
+        """Give, in order, a part's lines about the calls that did not both begin and end in it."""
+        rows = [*(self._strays or ()), *(row for view in self._open for row in view.rows)]
+        return [row.line for row in sorted(rows, key=key_of)]
 
     def play(self, rows: Iterable[Row]) -> Iterator[Replayed]:
         """Give each call's verdict as the call ends, since its arguments may change until then."""
@@ -71,74 +89,85 @@ class Replay:
 
     def add(self, row: Row) -> Replayed | None:
         """Play one row, and give the verdict on the call that it ends."""
-        if (view := self._views.add(row)) is None:
+        event = row.record.event
+        if not (event in _OF_CALLS or self.reads_runs):
             return None
-        if row is view.start:
-            self._start(view)
+        if (view := self._views.add(row)) is None:
+            if self._strays is not None:
+                self._strays.append(row)
+        elif row is view.start:
+            if self.reads_runs:
+                self._place(view)
+            if event == Event.PRE_TOOL_USE:
+                given = view.arguments if row.record.tool else UNSET
+                self._open[view] = None if given is UNSET else self._judge(view, given, None)
         elif row is view.end:
-            if isinstance((state := self._open.pop(view)).activity, Call):
-                return self._finish(view, state.activity, state)
-        elif row.record.event == Event.TOOL_ARGUMENTS and view.is_call and view.end is None:
-            state = self._open[view]
-            self._judge(view, cast(Call, state.activity), state, view.arguments)
+            found = self._finish(view, self._open.pop(view)) if view in self._open else None
+            self._activities.pop(view, None)
+            return found
+        elif event == Event.TOOL_ARGUMENTS and view in self._open:
+            self._open[view] = self._judge(view, view.arguments, self._open[view])
         return None
 
     def unfinished(self) -> Iterator[Replayed]:
         """Give the verdicts on the calls that have not ended, once all rows have been played."""
-        for view, state in self._open.items():
-            if isinstance(state.activity, Call):
-                yield self._finish(view, state.activity, state)
+        return starmap(self._finish, self._open.items())
 
     def has_open_run(self, traces: Container[str | None]) -> bool:
-        tops = (view for view in self._open if view.parent is None and not view.is_call)
+        tops = (view for view in self._activities if view.parent is None and not view.is_call)
         return any(view.start.record.trace_id in traces for view in tops)
 
-    def _start(self, view: View) -> None:
-        row, record = view.start, view.start.record
-        activity = _call(row) if record.event == Event.PRE_TOOL_USE else Agent(name=record.agent)
-        state = self._open[view] = _Open(activity)
-        if view.parent is not None and (above := self._open.get(view.parent)) is not None:
-            parent = above.activity
+    def _place(self, view: View) -> None:
+        activity = _call(view.start) if view.is_call else Agent(name=view.start.record.agent)
+        self._activities[view] = activity
+        if view.parent is not None and (parent := self._activities.get(view.parent)) is not None:
             activity.scope = parent if isinstance(parent, Agent) else parent.scope
             if isinstance(parent, Call) and isinstance(activity, Agent):
                 parent.delegate = activity
-        if isinstance(activity, Call) and record.tool and (known := view.arguments) is not UNSET:
-            self._judge(view, activity, state, known)  # else they may yet come with the outcome
 
-    def _judge(self, view: View, call: Call, state: _Open, given: Any) -> None:
-        call.name, call.input = view.tool, given
-        judged = _unmarked(given, view.rows)
-        state.is_judged, state.redacted = True, judged is not given
-        plan = self._engine.plan_for(call)
-        if not (plan.groups or self._reads_runs):
-            return
-        decided = view.start.payload or {}
+    def _judge(self, view: View, given: Any, before: _Judged | None) -> _Judged:
+        judged, tool = _unmarked(given, view.rows), view.tool
+        found = _Judged(given is not UNSET, judged is not given)
+        plan = self._engine.plan_for(tool)
+        if self.reads_runs:
+            call = cast(Call, self._activities[view])
+        elif plan.groups:
+            (call := _call(view.start)).scope = self._any_run
+        else:
+            return found
+        call.name, call.input, decided = tool, given, view.start.payload or {}
         if "paths" in decided:
             call.paths = decided["paths"] if given == decided.get("arguments") else None
         cut = decided.get("possibly_cut")
         is_cut = type(given) is str and isinstance(cut, list) and "arguments" in cut
         is_read = not (given is UNSET or is_cut or plan.names.isdisjoint(OF_ARGUMENTS))
         arguments = freeze(judged) if is_read else None
+        if before is not None:
+            found.assessment, found.charge = before.assessment, before.charge
         if plan.lasting:
-            state.charge = self._ledger.begin(call, plan.lasting, state.charge)
-            self._ledger.judge(state.charge, partial(self._assess, call, state, arguments))
+            found.charge = self._ledger.begin(call, plan.lasting, found.charge)
+            self._ledger.judge(found.charge, partial(self._assess, call, found, arguments))
         else:
-            self._assess(call, state, arguments, None)
+            self._assess(call, found, arguments, None)
+        return found
 
     def _assess(
-        self, call: Call, state: _Open, arguments: bytes | None, totals: Totals | None
+        self, call: Call, state: _Judged, arguments: bytes | None, totals: Totals | None
     ) -> Assessment:
         state.assessment = self._engine.assess(call, arguments, state.assessment, totals)
         return state.assessment
 
-    def _finish(self, view: View, call: Call, state: _Open) -> Replayed:
-        if not state.is_judged:
-            self._judge(view, call, state, view.arguments)
-        if (assessment := state.assessment) and view.end and self._reads_runs:
-            self._count_end(view.end, call, assessment, state.charge)
-        findings = assessment.findings if assessment else []
-        verdict = strictest(findings) if findings else "allow"
-        return Replayed(view.start, verdict, findings, call.input is not UNSET, state.redacted)
+    def _finish(self, view: View, state: _Judged | None) -> Replayed:
+        state = state or self._judge(view, view.arguments, None)
+        findings: list[Finding] = []
+        verdict: Verdict = "allow"
+        if (assessment := state.assessment) is not None:
+            if view.end and self.reads_runs:
+                call = cast(Call, self._activities[view])
+                self._count_end(view.end, call, assessment, state.charge)
+            if findings := assessment.findings:
+                verdict = strictest(findings)
+        return Replayed(view.start, verdict, findings, state.is_known, state.redacted)
 
     def _count_end(
         self, end: Row, call: Call, assessment: Assessment, charge: Charge | None

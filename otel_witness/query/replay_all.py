@@ -13,8 +13,9 @@ from otel_witness.query import workers
 from otel_witness.query.calls import ENDS, STARTS, start_of
 from otel_witness.query.filters import Filter
 from otel_witness.query.journals import Query
-from otel_witness.query.records import Reader, Row, with_content
+from otel_witness.query.records import Reader, Row, letting_go, with_content
 from otel_witness.query.replay import Replay, Replayed
+from otel_witness.query.scanning import each_segment
 from otel_witness.records import search
 from otel_witness.records.lines import join_lines
 from otel_witness.records.schema import MAINTENANCE_JOURNAL, Event, decode_record
@@ -32,8 +33,6 @@ class _Played(NamedTuple):
     traces: set[str | None]
     rest: bytes
     """The lines of all other runs and calls."""
-    unreadable: int
-    cut_short: set[tuple[int, int | None]]
 
 
 def not_allowed(rules: Rules, query: Query, totals: VerdictCounts) -> Iterator[Replayed]:
@@ -43,17 +42,17 @@ def not_allowed(rules: Rules, query: Query, totals: VerdictCounts) -> Iterator[R
         yield from (one for one in replay.play(query.stored()) if _count(one, totals))
         return
     firsts = reader.evidence.segments.firsts
-    with closing(workers.each(partial(_play, Replay(rules), reader), firsts)) as segments:
+    with closing(each_segment(reader, partial(_play, replay, reader), firsts)) as segments:
         for first, played in zip(firsts, segments, strict=True):
             if replay.has_open_run(played.traces):  # so they may not be independent after all
+                unreadable = reader.unreadable
                 found = _stopped(replay, reader.rows(Filter(), segment=first), totals)
+                reader.unreadable = unreadable  # the worker has counted them
             else:
                 found = _stopped(replay, reader.rows_in([played.rest], search.every_line), totals)
                 for end, line, judged in played.stopped:
                     found.append((end, Replayed(Row(reader, line, decode_record(line)), *judged)))
                 totals += played.totals
-                reader.unreadable += played.unreadable
-                reader.cut_short |= played.cut_short
             yield from (one for _, one in sorted(found, key=lambda pair: pair[0]))
     yield from (one for one in replay.unfinished() if _count(one, totals))
 
@@ -75,23 +74,22 @@ def _count(found: Replayed, totals: VerdictCounts) -> bool:
 def _stopped(
     replay: Replay, rows: Iterable[Row], totals: VerdictCounts
 ) -> list[tuple[int, Replayed]]:
-    return [
-        (row.record.seq, one) for row in rows if (one := replay.add(row)) and _count(one, totals)
-    ]
+    add = replay.add
+    return [(row.record.seq, one) for row in rows if (one := add(row)) and _count(one, totals)]
 
 
 def _play(replay: Replay, reader: Reader, first: int) -> _Played:
-    reader.close()
-    totals, before = VerdictCounts(), reader.unreadable
-    whole, rest, traces = _whole_runs(reader.rows(Filter(), segment=first))
-    whole.reverse()  # each row is let go of with its content, as soon as it has been played
-    rows = with_content((whole.pop() for _ in range(len(whole))), replay.opens)
+    rows, totals = reader.rows(Filter(), segment=first), VerdictCounts()
+    replay, traces = replay.for_part(), set[str | None]()
+    if replay.reads_runs:
+        whole, rest, traces = _whole_runs(rows)
+        rows = letting_go(whole)
     stopped = [
         (end, one.decision.line, (one.verdict, one.findings, one.arguments_known, one.redacted))
-        for end, one in _stopped(replay, rows, totals)
+        for end, one in _stopped(replay, with_content(rows, replay.opens), totals)
     ]
-    unreadable, reader.unreadable = reader.unreadable - before, before
-    return _Played(totals, stopped, traces, join_lines(rest), unreadable, reader.cut_short)
+    rest = rest if replay.reads_runs else replay.lines_left()
+    return _Played(totals, stopped, traces, join_lines(rest))
 
 
 def _whole_runs(rows: Iterable[Row]) -> tuple[list[Row], list[bytes], set[str | None]]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Reversible
 from contextlib import suppress
+from functools import lru_cache
+from itertools import compress, tee
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -27,26 +29,29 @@ _PRIVATE = {
 _TYPES = dict.fromkeys(_CLEAR, "string") | _PRIVATE | _WHOLE
 _MEMBERS = {"arguments": "arguments", "arguments_text": "arguments", "result": "result"}
 """The variables that have a value only if a payload has a certain member."""
-_SCREENED_ROWS, _SCREENED_BYTES = 128, 1 << 18
+_SCREENED_ROWS, _SCREENED_BYTES = 64, 1 << 18
 _may_share = payloads_with(SAME_AS)
 """CEL gets a copy of a shared value for each reference, which may be far more than is stored."""
 _MAX_KNOWN = 4096
+_NOT_KNOWN = "is not known"
 
 
-class _Known(NamedTuple):
+class _Known(msgspec.Struct):
     """Some public fields of a record, and what the condition comes to with only those."""
 
     variables: dict[str, str]
     answer: bool | str
     """Text says why it has no value."""
+    may_match: bool
+    needs_member: bool
+    """It has no value unless the record's own payload gives it another variable."""
 
 
 _Candidate = tuple[Row, _Known, dict[str, Any] | None]
 """A row that its public fields do not rule out, and its variables if it has others."""
 
 
-def _nothing(_record: object) -> None:
-    return None
+_may_match = attrgetter("may_match")
 
 
 class Where:
@@ -62,11 +67,12 @@ class Where:
         self._clear = [name for name in _CLEAR if name in self._names]
         self.needs_vault = not self._names.isdisjoint(_PRIVATE)
         self.reads_arguments = not self._names.isdisjoint(("arguments", "arguments_text"))
-        self._clear_values = attrgetter(*self._clear) if self._clear else _nothing
-        self._known: dict[object, _Known] = {}
-        self._is_public = self._names.isdisjoint((*_PRIVATE, *_WHOLE))
+        self._clear_values = attrgetter(
+            *(f"record.{name}" for name in [*self._clear, "kind", "event"])
+        )
+        self._known = lru_cache(_MAX_KNOWN)(self._learn)
         self._reads_values = not self._names.isdisjoint(_PRIVATE.keys() - {"payload_text"})
-        self._may_give_values = None
+        self._may_give_values: Callable[[bytes], bool] = bool
         """Tells from a payload's bytes whether any variable may have a value, if that can be."""
         if self._names.isdisjoint((_PRIVATE.keys() | _WHOLE.keys()) - _MEMBERS.keys()):
             members = {_MEMBERS[name] for name in self._names & _MEMBERS.keys()}
@@ -76,20 +82,23 @@ class Where:
         """Why the condition had no value, for a record that did have the content it reads."""
 
     def __call__(self, row: Row) -> bool:
-        known = self._known_of(row)
-        return known.answer is not False and self._matches(row, known, self._variables(row, known))
+        known = self._known(self._clear_values(row))
+        return known.may_match and self._matches(row, known, self._variables(row, known))
 
     def select(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Give those of one journal's rows that match, more quickly than by a call for each."""
-        known_of = self._known_of
+        known_of, values_of, needs_vault = self._known, self._clear_values, self.needs_vault
         if self._clear:
-            rows = (row for row in rows if known_of(row).answer is not False)
-        waiting, size = list[_Candidate](), 0
-        for row in with_content(rows) if self.needs_vault else rows:
-            if (known := known_of(row)).answer is False:
+            rows, ahead = tee(rows)
+            rows = compress(rows, map(_may_match, map(known_of, map(values_of, ahead))))
+        waiting, size, may_give_values = list[_Candidate](), 0, self._may_give_values
+        for row in with_content(rows) if needs_vault else rows:
+            known = known_of(values_of(row))
+            salted = needs_vault and row.salted
+            if salted and known.needs_member and not may_give_values(salted):
                 continue
             waiting.append((row, known, variables := self._variables(row, known)))
-            if self.needs_vault and (salted := row.salted):
+            if salted:
                 may_expand = variables and self._reads_values and _may_share(salted)
                 size += allowed_expansion(len(salted)) if may_expand else len(salted)
             if len(waiting) >= _SCREENED_ROWS or size > _SCREENED_BYTES:
@@ -101,8 +110,9 @@ class Where:
         sets = [variables for _, _, variables in candidates if variables is not None]
         # Only the first failure is told, so the later ones need not be told apart from false.
         if len(sets) > 1 and self._rules_out(sets, failures=self.failure is not None):
+            lacks = self.needs_vault
             candidates = [
-                one for one in candidates if one[2] is None or self._lacks_content(one[0])
+                one for one in candidates if one[2] is None or (lacks and not one[0].salted)
             ]
         return (one[0] for one in candidates if self._matches(*one))
 
@@ -123,24 +133,19 @@ class Where:
             return found
         if self._lacks_content(row):
             row.note_unsearched()
-        if self.failure is None and not found.endswith("is not known"):
+        if self.failure is None and not found.endswith(_NOT_KNOWN):
             self.failure = found
         return False
 
-    def _known_of(self, row: Row) -> _Known:
+    def _learn(self, values: tuple[str | None, ...]) -> _Known:
         """Go by public fields. Most conditions name a tool or event, so most rows stay unopened."""
-        return self._known.get(key := self._clear_values(row.record)) or self._learn(key, row)
-
-    def _variables(self, row: Row, known: _Known) -> dict[str, Any] | None:
-        """Give all of a row's variables, or None if it has none but those that are known."""
-        return None if self._is_public or not (rest := self._rest(row)) else known.variables | rest
-
-    def _learn(self, key: object, row: Row) -> _Known:
-        if len(self._known) >= _MAX_KNOWN:
-            self._known.clear()
-        variables = {name: tame_text(getattr(row.record, name) or "") for name in self._clear}
-        known = self._known[key] = _Known(variables, self._answer(variables))
-        return known
+        variables = {
+            name: tame_text(one or "") for name, one in zip(self._clear, values, strict=False)
+        }
+        answer = self._answer(variables)
+        is_elsewhere = self.reads_arguments and values[-1] == Event.PRE_TOOL_USE
+        needs_member = str(answer).endswith(_NOT_KNOWN) and not is_elsewhere
+        return _Known(variables, answer, answer is not False, needs_member)
 
     def _answer(self, variables: dict[str, Any]) -> bool | str:
         try:
@@ -148,7 +153,8 @@ class Where:
         except Unevaluable as error:
             return str(error)
 
-    def _rest(self, row: Row) -> dict[str, Any]:
+    def _variables(self, row: Row, known: _Known) -> dict[str, Any] | None:
+        """Give all of a row's variables, or None if it has none but those that are known."""
         names = self._names
         found: dict[str, Any] = {}
         if "record" in names:
@@ -156,13 +162,12 @@ class Where:
         if "enforced" in names:
             found["enforced"] = bool(row.record.enforced)
         if not self.needs_vault or (salted := row.salted) is None:
-            return found
+            return found | known.variables if found else None
         changed = None
         if self.reads_arguments and row.record.event == Event.PRE_TOOL_USE:
             changed = row.reader.changed_arguments(row.record.seq)
-        if self._may_give_values and changed is None and not self._may_give_values(salted):
-            return found
-        payload = for_cel(salted[SALT_SIZE:]) if self._reads_values else {}
+        is_read = self._reads_values and (changed is not None or self._may_give_values(salted))
+        payload = for_cel(salted[SALT_SIZE:]) if is_read else {}
         if "payload" in names:
             found["payload"] = payload
         if "payload_text" in names:
@@ -182,7 +187,7 @@ class Where:
             found["result"] = payload["result"]
         if "result_text" in names and row.record.outcome is not None:
             found["result_text"] = text_in([payload.get("result"), payload.get("error")])
-        return found
+        return found | known.variables if found else None
 
 
 def _all_text(values: Reversible[Any]) -> str:

@@ -1,5 +1,7 @@
 """Rows that are judged many at a time get the answers that each gets alone."""
 
+import random
+
 import pytest
 
 import otel_witness
@@ -69,6 +71,34 @@ def test_they_match_and_fail_alike(home, monkeypatch, source, calls, size):
     JournalDir(home, "shop").vault_segment(51).unlink()
     found = answers(source, alone=False)
     assert found == answers(source, alone=True) and found[3]
+
+
+def awkward_records(chance):
+    values = [1, 900, "900", None, [900], {"n": 900}, 2**70, float("nan"), "a\0", '{"n": 900}']
+    events = "pre_tool_use", "post_tool_use", "tool_arguments", "stop"
+    for seq in range(1, 700):
+        members = chance.sample(["arguments", "result", "prompt", "error"], chance.randrange(3))
+        value = chance.choice(values)
+        payload = {name: chance.choice([{"n": value}, value]) for name in members}
+        fields = {"tool": chance.choice(["refund", "mail", None])}
+        if (event := chance.choice(events)) in events[1:3]:
+            fields["decision"] = chance.randrange(seq)
+        yield event, fields, payload
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_they_match_and_fail_alike_on_any_records(home, seed):
+    write(home, *awkward_records(random.Random(seed)), roll_every=300)
+    JournalDir(home, "shop").vault_segment(601).unlink()
+    for source in (
+        "arguments.n == 900",
+        'event == "stop" || arguments.n > 1',
+        'tool == "refund" && result.n == 900',
+        'tool != "mail" && (arguments_text.contains("900") || result == 900)',
+        'int(tool) > 1 || result_text == "900" || has(payload.prompt)',
+    ):
+        found = answers(source, alone=False)
+        assert found == answers(source, alone=True) and found[0] and found[3]
 
 
 def test_few_are_judged_alone_though_most_lack_the_argument(home, monkeypatch):

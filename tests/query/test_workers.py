@@ -107,6 +107,37 @@ def test_rules_are_tested_as_without_them(home, forks, monkeypatch, tmp_path):
     assert found == cli("rules", "test", rules).stdout
 
 
+def calls_that_change(chance, count):
+    """Calls that cross segments, stay open, end twice, and get their tool or arguments late."""
+    decisions = []
+    for seq in range(1, count):
+        given = chance.choice([{"n": chance.randrange(9)}, {"n": "[REDACTED:card]"}, "text", {}])
+        payload = {"arguments": given} if chance.random() < 0.7 else {}
+        fields = {"tool": chance.choice(["refund", "refund", "mail", None])}
+        if not decisions or chance.random() < 0.4:
+            decisions.append(seq)
+            yield "pre_tool_use", fields, payload
+        else:
+            event = chance.choice(["post_tool_use"] * 4 + ["tool_arguments", "evaluation"])
+            yield event, fields | {"decision": chance.choice(decisions[-3:])}, payload
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rules_of_one_call_are_tested_as_with_its_run(home, forks, monkeypatch, tmp_path, seed):
+    pytest.importorskip("cel_expr_python")
+    write(home, *calls_that_change(random.Random(seed), 300), roll_every=40)
+
+    def tested(more=""):
+        when = f'tool == "refund" && arguments.n > 4{more}'
+        (rules := tmp_path / "rules.toml").write_text(f"[[rule]]\nname = 'n'\nwhen = '{when}'")
+        return cli("rules", "test", rules).stdout
+
+    found = tested()
+    assert forks and "redacted argument" in found and "were not recorded" in found
+    monkeypatch.setattr(workers, "MIN_ITEMS", 1000)
+    assert found == tested() == tested(" // previous")
+
+
 def test_the_library_starts_none(forks):
     assert list(workers.each(abs, range(-9, 0))) == list(range(9, 0, -1)) and not forks
 
