@@ -17,12 +17,8 @@ from msgspec import UNSET
 from opentelemetry import trace
 
 from otel_witness.errors import GuardrailViolation
-from otel_witness.recording import contents
 from otel_witness.recording.events import CURRENT, Call
 from otel_witness.recording.recent import remember
-from otel_witness.recording.recorder import Recorder
-from otel_witness.records.payload import decode_payload
-from otel_witness.records.schema import Event, attestation
 from otel_witness.sources.frameworks.hooks import Hooks, callback, setting
 from otel_witness.sources.frameworks.original import Original
 from otel_witness.sources.mcp import tool_calls
@@ -260,15 +256,7 @@ class _McpCall(ToolCall):
         call.input = {name: None for name in earlier if name in sent} | sent
         if call.judgement is not None:
             call.judgement.real = UNSET
-        _record_removals(self._runtime.recorder, call)
-
-
-def _record_removals(recorder: Recorder, call: Call) -> None:
-    if recorder.settings.record_content and call.recorded:
-        recorded = decode_payload(call.recorded).get("arguments")
-        if isinstance(recorded, dict) and not recorded.keys() <= call.input.keys():
-            recorder.attest(call, attestation(Event.TOOL_ARGUMENTS), {"arguments": call.input})
-            call.recorded = contents.unredacted(call.input)
+        self._runtime.recorder.note_arguments(call, call.input, is_all=True)
 
 
 def _call(source: Source, params: Mapping[str, Any]) -> ToolCall:

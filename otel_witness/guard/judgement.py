@@ -1,6 +1,5 @@
 """Holds what the guard has made of one call, and takes the snapshots of its arguments."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -8,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import UNSET
 
+from otel_witness.guard.coerced import as_changed, is_single_value
 from otel_witness.guard.values import freeze, thaw, without_markers
 from otel_witness.guard.verdicts import Finding
 from otel_witness.recording.events import Call
+from otel_witness.recording.withheld import is_withheld_from
 
 if TYPE_CHECKING:
     from otel_witness.guard.assessment import Assessment, Totals
@@ -21,8 +22,7 @@ if TYPE_CHECKING:
     from otel_witness.guard.rules import Tally
     from otel_witness.redaction.redactor import Redactor
 
-_SCALARS = (str, int, float, bool)
-_PLAIN = (*_SCALARS, list, tuple, dict)
+_PLAIN = (str, int, float, bool, list, tuple, dict)
 
 
 class Judgement(msgspec.Struct):
@@ -128,21 +128,14 @@ def as_passed_on(outer: Any, inner: Call) -> Any:
     """Return a call's arguments as an inner hook has changed them, with no framework's objects."""
     if type(outer) is not dict or type(given := inner.input) is not dict:
         return outer
-    if not outer.keys() <= given.keys() and _would_show_all(outer, inner):
+    if is_withheld_from(inner, outer):
         outer = {name: value for name, value in outer.items() if name in given}
-    return outer | {
-        name: value
-        for name, value in given.items()
-        if type(value) in _PLAIN or (value is None and name in outer)
-    }
-
-
-def _would_show_all(outer: dict[Any, Any], inner: Call) -> bool:
-    """Return whether an argument that an inner hook lacks has been kept from its function.
-
-    Otherwise the function has no such parameter, or may have got it inside another argument.
-    """
-    code = inspect.isfunction(inner.body) and getattr(inspect.unwrap(inner.body), "__code__", None)
-    added = (value for name, value in inner.input.items() if name not in outer)
-    is_flat = all(value is None or type(value) in _SCALARS for value in added)
-    return bool(code and code.co_flags & inspect.CO_VARKEYWORDS) and is_flat
+    passed = dict(outer)
+    for name, value in given.items():
+        if type(value) in _PLAIN or (value is None and name in outer):
+            passed[name] = value
+        elif name not in outer:
+            passed |= {name: value} if is_single_value(value) else {}
+        elif value is not outer[name]:
+            passed[name] = as_changed(outer[name], value)
+    return passed

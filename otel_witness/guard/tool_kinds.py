@@ -31,7 +31,7 @@ def kind_and_paths(
         paths = [posixpath.normpath(path) for path in paths]
     elif paths:
         paths = resolved if _is_known(resolved) else None
-    return {"kind": _kind_of(tool, arguments)} | ({} if paths is None else {"paths": paths})
+    return {"kind": kind_of(tool, arguments)} | ({} if paths is None else {"paths": paths})
 
 
 def _is_known(paths: Any) -> bool:
@@ -40,7 +40,7 @@ def _is_known(paths: Any) -> bool:
     return all(type(path) is str and "[REDACTED:" not in path for path in paths)
 
 
-def _kind_of(tool: str, arguments: dict[str, Any] | None) -> str:
+def kind_of(tool: str, arguments: dict[str, Any] | None) -> str:
     if tool == "str_replace_editor" and arguments and arguments.get("command") == "view":
         return "read"
     return _KINDS.get(tool, "")

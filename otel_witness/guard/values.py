@@ -62,7 +62,7 @@ def for_cel(payload: bytes) -> dict[str, Any]:
     return {name: _tame(item) for name, item in decode_payload(payload, _FOR_CEL).items()}
 
 
-def _see_through(description: str) -> Any:
+def see_through(description: str) -> Any:
     """Turn a Decimal into a number and a Path into a string, as money and files often are."""
     if description == _REDACTED:
         return Redacted()
@@ -114,7 +114,7 @@ def _without_markers(value: Any) -> Any:
 
 _FOR_CEL: Restorers = {
     **RESTORERS,
-    "repr": _see_through,
+    "repr": see_through,
     "unloaded": lambda _: None,
     "partial": lambda loaded: text_in(loaded),  # as a map, it would seem to lack the other keys
     **dict.fromkeys(("cut", "shared"), lambda _: TooLargeToJudge()),

@@ -19,6 +19,7 @@ from otel_witness.recording.events import Activity, Agent, Call, ModelCall
 from otel_witness.recording.merging import Merger
 from otel_witness.recording.model_calls import ModelCalls
 from otel_witness.recording.recorder import Recorder
+from otel_witness.recording.withheld import is_withheld_from
 from otel_witness.records.payload import Payload
 from otel_witness.records.schema import Event, Outcome, attestation
 from otel_witness.waiting import Steps, Wait, drive, drive_async
@@ -96,7 +97,9 @@ class CallTable:
             return None
         was_announced = len(known.described_by) == 1
         if activity.input is not UNSET and (activity.hooked or was_announced):
-            self.recorder.note_arguments(known, activity.input)
+            is_all = known.requested and was_announced and activity.hooked
+            is_all = is_all or is_withheld_from(activity, known.input)
+            self.recorder.note_arguments(known, activity.input, is_all=is_all)
         if known.requested and was_announced and activity.hooked:
             self.recorder.note_reasons(known, activity)
         if activity.hooked:

@@ -166,12 +166,14 @@ def unredacted(arguments: Any) -> bytes:
     return _encode_what_can_be({"arguments": arguments})
 
 
-def adds_arguments(recorded: bytes, arguments: Any) -> bool:
-    """Return whether `arguments` hold anything that the payload `recorded` does not."""
+def adds_arguments(recorded: bytes, arguments: Any, *, is_all: bool = False) -> bool:
+    """Return whether `arguments` hold anything that `recorded` does not, or with `is_all` less."""
     with ignoring(Exception):  # what cannot be encoded is reported when it is recorded
         known = decode_payload(recorded).get("arguments", UNSET)
         given = decode_payload(encode_payload({"arguments": arguments}))["arguments"]
         if type(known) is dict and type(given) is dict:
+            if is_all and not known.keys() <= given.keys():
+                return True
             known = {name: known.get(name, UNSET) for name in given}
         return given != {} and not _is_same(known, given)
     return True

@@ -202,9 +202,13 @@ class Recorder:
         parent = None if call.parent is None else call.parent.ref
         writer.write(Entry(record, encoded, None, parent, None, inputs, None, ref))
 
-    def note_arguments(self, call: Call, arguments: Any) -> None:
-        """Record the arguments that a call's body will get, unless they are recorded."""
-        if self.settings.record_content and contents.adds_arguments(call.recorded, arguments):
+    def note_arguments(self, call: Call, arguments: Any, *, is_all: bool = False) -> None:
+        """Record the arguments that a call's body will get, unless they are recorded.
+
+        With `is_all` the body gets no others, so that a missing one is recorded too.
+        """
+        keeps = self.settings.record_content
+        if keeps and contents.adds_arguments(call.recorded, arguments, is_all=is_all):
             record = attestation(Event.TOOL_ARGUMENTS)
             call.recorded = self.attest(call, record, {"arguments": arguments})
             if self.settings.redact is not None:

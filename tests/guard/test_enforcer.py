@@ -1,7 +1,15 @@
 """Whatever goes wrong around a judgement, the call does not run."""
 
 import asyncio
+import enum
 import errno
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -252,3 +260,73 @@ def test_an_argument_that_an_inner_step_cannot_take_is_still_judged(enforce):
     for body in lambda amount: "ran", lambda *args, **more: "ran":
         with otel_witness.tool_call("refund", {"amount": 5, "ticket": "T-1"}):
             assert step(name="refund")(body)(5) == "ran"
+
+
+@pytest.mark.parametrize("has_rules", [False, True])
+@pytest.mark.parametrize("given", [{"amount": 5}, {}], ids=["one", "all"])
+def test_the_removal_of_an_argument_is_recorded_before_the_body_runs(enforce, given, has_rules):
+    if has_rules:
+        enforce(rule("false"))
+    else:
+        otel_witness.instrument()
+
+    @step
+    def refund(**arguments):
+        return [one["payload"]["arguments"] for one in records("tool_arguments")]
+
+    with otel_witness.tool_call("refund", {"amount": 5, "ticket": "T-1"}):
+        assert refund(**given) == [given]
+    assert len(records("pre_tool_use")) == 1
+
+
+class Size(enum.Enum):
+    SMALL, LARGE = "small", "large"
+
+
+@dataclass
+class Order:
+    amount: Decimal
+    day: date = date(2027, 1, 1)
+
+
+def passes_on(outer, inner):
+    with suppress(GuardrailViolation), otel_witness.tool_call("t", outer):
+        return step(name="t")(lambda **given: True)(**inner)
+    return False
+
+
+@pytest.mark.parametrize(
+    ("sent", "alike", "other"),
+    [
+        (5, Decimal(5), Decimal(9000)),
+        ("5.10", Decimal("5.10"), Decimal(9000)),
+        ("a/b", Path("a/b"), Path("/etc")),
+        ("small", Size.SMALL, Size.LARGE),
+        ("text", b"text", b"other"),
+        ([5], {5}, {9000}),
+        ({"amount": 5, "day": "2027-01-01"}, Order(Decimal(5)), Order(Decimal(9000))),
+    ],
+)
+def test_rules_see_a_change_in_a_value_that_became_an_object(enforce, sent, alike, other):
+    enforce(rule(f"arguments.x != {json.dumps(sent)}"))
+    assert passes_on({"x": sent}, {"x": alike}) and not passes_on({"x": sent}, {"x": other})
+
+
+def test_rules_see_an_added_amount_and_no_added_context(enforce):
+    enforce(rule("has(arguments.context) || has(arguments.amount) && arguments.amount > 100"))
+    assert passes_on({"a": 1}, {"a": 1, "amount": Decimal(5), "context": Order(Decimal(5))})
+    assert not passes_on({"a": 1}, {"a": 1, "amount": Decimal(9000)})
+
+
+class Desk:
+    def refund(self, amount, tags=(), **more): ...
+
+    __call__ = refund
+
+
+@pytest.mark.parametrize("body", [Desk().refund, Desk(), partial(Desk.refund, None)])
+def test_rules_see_what_is_kept_from_any_kind_of_callable(enforce, body):
+    enforce(rule("!has(arguments.ticket)"))
+    with pytest.raises(GuardrailViolation):  # noqa: SIM117
+        with otel_witness.tool_call("refund", {"amount": 5, "ticket": "T-1"}):
+            step(name="refund")(body)(5)

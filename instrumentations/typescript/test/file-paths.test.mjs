@@ -1,5 +1,13 @@
 import assert from "node:assert/strict";
-import { mkdirSync, mkdtempSync, realpathSync, rmSync, symlinkSync } from "node:fs";
+import {
+  linkSync,
+  mkdirSync,
+  mkdtempSync,
+  realpathSync,
+  rmSync,
+  symlinkSync,
+  writeFileSync,
+} from "node:fs";
 import files from "node:fs/promises";
 import { syncBuiltinESMExports } from "node:module";
 import { tmpdir } from "node:os";
@@ -45,4 +53,12 @@ test("a path is also spelled as on a disk that ignores letter case", async (t) =
     t.mock.restoreAll();
     syncBuiltinESMExports();
   }
+});
+
+test("a write to a file with hard links, and a link in /proc/self, lead to unknown files", async () => {
+  writeFileSync(join(top, "vault/kept"), "");
+  linkSync(join(top, "vault/kept"), join(top, "twin"));
+  assert.deepEqual(await resolvePaths({ file_path: "twin" }, top, top, true), []);
+  assert.deepEqual(await found("twin"), [join(top, "twin")]);
+  if (process.platform === "linux") assert.deepEqual(await found("/proc/self/cwd/a"), []);
 });

@@ -5,18 +5,19 @@ that a server or a replay needs no such disk.
 """
 
 import os
+import stat
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
 from urllib.parse import unquote
 
-from otel_witness.guard.tool_kinds import spelled_paths
+from otel_witness.guard.tool_kinds import kind_of, spelled_paths
 from otel_witness.guard.values import as_arguments
 from otel_witness.sources.coding_agents.claude_code import HookEvent
 
 MAX_PATHS, MAX_LENGTH = 10_000, 4096
-_MAX_READINGS = 32
+_MAX_READINGS, _MAX_LINKS = 32, 64
 
 
 def resolve(event: HookEvent, given: Mapping[str, Any], *, is_gemini: bool = False) -> None:
@@ -32,6 +33,8 @@ def resolve(event: HookEvent, given: Mapping[str, Any], *, is_gemini: bool = Fal
             raise ValueError("too many paths")
         found = [one for path in spelled for at in folders for one in _files(at, path, is_gemini)]
         if is_gemini and event.tool == "replace" and _is_searched_for(folders[0], arguments):
+            found = []
+        if kind_of(event.tool, arguments) == "write" and any(map(_has_other_names, found)):
             found = []
     except (ValueError, OSError):
         found = []
@@ -61,10 +64,35 @@ def _files(folder: str, path: str, is_gemini: bool) -> list[str]:
         # A host may take `..` out before it follows links, and the system does so after.
         further = [os.path.normpath(reading)]
         if os.path.isabs(reading):
-            further += [real := os.path.realpath(reading), _as_on_disk(real)]
+            further += [real := _follow_links(reading), _as_on_disk(real)]
         further += [unquote(reading)] if is_gemini else []
         readings += [one for one in dict.fromkeys(further) if one not in readings]
     return [one for one in readings if one == os.path.normpath(one)]
+
+
+def _follow_links(path: str) -> str:
+    """Do as `realpath`, but raise ValueError at a link that leads each process elsewhere."""
+    if os.name == "nt":
+        return os.path.realpath(path)
+    reached, names, links = os.sep, path.split(os.sep)[::-1], 0
+    while names:
+        step = os.path.normpath(os.path.join(reached, names.pop()))
+        if not os.path.islink(step):
+            reached = step
+            continue
+        if (links := links + 1) > _MAX_LINKS or step.startswith(f"/proc/{os.getpid()}/"):
+            raise ValueError("the links make a loop, or pass through /proc/self")
+        reached = os.sep if os.path.isabs(target := os.readlink(step)) else reached
+        names += target.split(os.sep)[::-1]
+    return reached
+
+
+def _has_other_names(path: str) -> bool:
+    """Return whether a file has hard links. It does not tell where they are."""
+    with suppress(OSError):
+        found = os.stat(path)
+        return os.path.isabs(path) and stat.S_ISREG(found.st_mode) and found.st_nlink > 1
+    return False
 
 
 def _as_on_disk(path: str) -> str:

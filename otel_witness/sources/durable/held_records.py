@@ -153,9 +153,9 @@ class HoldingRecorder(Recorder):
     def is_handed_over(self, call: Call) -> bool:
         return call in self._handed_over
 
-    def note_arguments(self, call: Call, arguments: Any) -> None:
+    def note_arguments(self, call: Call, arguments: Any, *, is_all: bool = False) -> None:
         if not self.is_undecided(call):  # else this would be taken to decide it
-            super().note_arguments(call, arguments)
+            super().note_arguments(call, arguments, is_all=is_all)
 
     def attest(self, call: Call, record: Record, payload: Payload) -> bytes:
         return call.recorded if call in self._handed_over else super().attest(call, record, payload)

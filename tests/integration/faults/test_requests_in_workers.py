@@ -42,8 +42,13 @@ def work(jobs, results):
         except otel_witness.GuardrailViolation:  # as when calls count twice
             results.put("refused")
 
+class Pipe:
+    def __init__(self):
+        reader, writer = context.Pipe(duplex=False)
+        self.get, self.put = reader.recv, writer.send
+
 def through_a_queue(order):
-    jobs.put(order)
+    jobs.put(obj=order) if "Simple" in way else jobs.put(order)
     results.get()
 
 if __name__ == "__main__":
@@ -54,14 +59,15 @@ if __name__ == "__main__":
         if "pool" in way:
             pool.submit(abs, 1).result()
         run = in_child if way == "child" else lambda order: pool.submit(refund, order).result()
-        if "Queue" in way:
-            jobs, results = (getattr(context, way.split()[1])() for _ in range(2))
+        if has_worker := way.endswith(("Queue", "Pipe")):
+            kind = Pipe if "Pipe" in way else getattr(context, way.split()[1])
+            jobs, results = kind(), kind()
             (worker := context.Process(target=work, args=(jobs, results))).start()
             run = through_a_queue
         loop(1, run)
         with otel_witness.agent_run("clerk"):
             loop(2, run)
-        if "Queue" in way:
+        if has_worker:
             jobs.put(None), worker.join()
 """
 BUDGET = """
@@ -85,6 +91,8 @@ when = "tally.made >= 2.0"
         "forked Queue",
         "spawned JoinableQueue",
         "forked SimpleQueue",
+        "forked Pipe",
+        "spawned Pipe",
     ],
 )
 def test_a_workers_step_is_the_one_call(way, tmp_path, monkeypatch):

@@ -148,6 +148,10 @@ def test_calls_before_the_first_answer_are_counted_and_never_look_judged(serve, 
     found = [(one["verdict"], one["enforced"]) for one in records("evaluation")]
     assert found == [("allow", False), ("block", False)] and not refund(1)
     runtime.current().close()
+    unjudged = records("pre_tool_use")[:2]
+    assert [one["capture"] for one in unjudged] == ["after"] * 2
+    guarded = [one["seq"] for one in records("process_start") if one.get("policy")]
+    assert min(guarded) > unjudged[-1]["seq"]  # so `verify` covers them with no rules
 
 
 def test_a_slow_flush_of_steps_takes_one_thread_of_the_pool(serve, rules, monkeypatch):

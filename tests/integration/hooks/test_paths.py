@@ -57,6 +57,23 @@ def test_a_forbidden_folder_is_forbidden_however_it_is_spelled(host, project, re
 
 
 @pytest.mark.parametrize("host", HOSTS)
+def test_no_write_passes_through_a_hard_link_or_the_hosts_own_folder(host, project, refused):
+    (project / "locked/kept").touch()
+    (project / "twin").hardlink_to(project / "locked/kept")
+    (project / "here").symlink_to("/proc/self/cwd")  # which is not the hook's
+    spellings = "twin", "out/project/twin", "/proc/self/cwd/locked/a", "here/locked/a", "free"
+    made = [writes(host, path)[0] for path in spellings]
+    found = refused(host, f'paths.exists(p, p.startsWith("{project}/locked/"))', made)
+    assert found == [True, True, True, True, False]
+
+
+def test_a_file_with_hard_links_can_be_read(project, refused):
+    (project / "twin").hardlink_to(project / "free")
+    made = [("Read", {"file_path": "twin"})]
+    assert refused("claude-code", 'paths.exists(p, p.contains("/locked/"))', made) == [False]
+
+
+@pytest.mark.parametrize("host", HOSTS)
 def test_calls_can_be_kept_in_one_folder(host, project, refused):
     made = [writes(host, path)[0] for path in ("free", "door/a", "out/a", f"{project}/../a")]
     found = refused(host, f'!paths.all(p, p.startsWith("{project}/"))', made)

@@ -32,6 +32,7 @@ SCRIPT = {
         [tool_use("Read", {"file_path": "link/old"}, "read")],  # or Claude Code would not overwrite
         *writing("link/old", "link/sub/new", "dangling", "asked", "fine"),
     ],
+    "Write the twin": [[tool_use("Read", {"file_path": "twin"}, "read")], *writing("twin")],
     "Delegate": [[delegate("Make one", False), delegate("Look", True)], [text("Done.")]],
     "Look": running("ls forbidden"),
     "Try everything": [
@@ -236,3 +237,18 @@ def test_a_paths_rule_holds_through_links(node, model, tmp_path, content):
             [f"{work}/dangling", f"{vault}/new"],
             [f"{work}/link/b", f"{vault}/b"],
         ]
+
+
+def test_a_paths_rule_stops_a_write_through_a_hard_link(node, model, tmp_path):
+    (tmp_path / "kept").write_text("old")
+    (tmp_path / "twin").hardlink_to(tmp_path / "kept")
+    source = """
+    import * as sdk from "@anthropic-ai/claude-agent-sdk";
+    import { witness } from "otel-witness/claude-agent-sdk";
+    const options = { ...JSON.parse(process.argv[2]), permissionMode: "acceptEdits" };
+    for await (const _ of witness(sdk.query)({ prompt: "Write the twin", options }));
+    """
+    options = {"env": model.environment(tmp_path), "cwd": str(tmp_path), "settingSources": []}
+    block = 'kind == "write" && paths.exists(path, path.contains("/vault/"))'
+    assert outcomes(node(source, json.dumps(options), block=block)) == ["ok", "denied"]
+    assert (tmp_path / "kept").read_text() == "old"

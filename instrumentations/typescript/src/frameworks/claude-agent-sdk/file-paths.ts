@@ -21,16 +21,26 @@ export async function resolvePaths(
   input: Foreign,
   cwd: string,
   home?: string,
+  writes = false,
 ): Promise<string[] | undefined> {
   try {
     const spelled = PATH_ARGUMENTS.flatMap((name) => input?.[name] ?? []);
     if (!isAbsolute(cwd) || spelled.length > MAX_READINGS) return [];
     const each = await Promise.all(spelled.map((path) => filesOf(path, cwd, home)));
     const found = [...new Set(each.flat())];
+    if (writes && (await Promise.all(found.map(hasOtherNames))).includes(true)) return [];
     return isDeepStrictEqual(found, spelled) ? undefined : found;
   } catch {
     return [];
   }
+}
+
+/** Returns whether a file has hard links. It does not tell where they are. */
+function hasOtherNames(path: string): Promise<boolean> {
+  return lstat(path).then(
+    (found) => found.isFile() && found.nlink > 1,
+    () => false,
+  );
 }
 
 /** Lists each file that Claude Code may take a path for. */
@@ -83,6 +93,8 @@ async function followLinks(path: string): Promise<string> {
       if (!NOT_A_LINK.includes(error.code)) throw error;
     });
     if (typeof target !== "string") reached = next;
+    else if (next.startsWith(`/proc/${process.pid}/`))
+      throw new RangeError("a link is in /proc/self");
     else if (++links <= MAX_LINKS && !target.includes("\ufffd")) turnTo(target);
     else throw new RangeError("the links make a loop, or one is not UTF-8");
   }

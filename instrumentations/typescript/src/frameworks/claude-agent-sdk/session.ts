@@ -143,7 +143,9 @@ export class Session {
     const options = { ...attempt.about, run: attempt.agent.run, signal };
     const start = (paths?: string[]) => this.inCaller(startCall, { ...options, paths });
     attempt.decided = FILE_TOOLS.includes(options.tool)
-      ? resolvePaths(options.arguments, attempt.cwd ?? "", this.home).then(start)
+      ? resolvePaths(options.arguments, attempt.cwd ?? "", this.home, options.tool !== "Read").then(
+          start,
+        )
       : start();
     attempt.call = await attempt.decided;
     return attempt.call.refusal;

@@ -1,0 +1,59 @@
+"""Reads a value that an inner hook has as an object, where the outer had it as plain data.
+
+A framework makes a model, a `Decimal` or a date of what it was sent, and rules were written for
+that. So the outer's form stays, and only what the object plainly says otherwise is taken.
+"""
+
+from contextlib import suppress
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
+from typing import Any
+
+from otel_witness.guard.values import freeze, see_through
+from otel_witness.interrupts import ignoring
+from otel_witness.records.payload import decode_payload
+from otel_witness.records.restore import RESTORERS, Restorers
+
+_OPAQUE = object()
+_SCALARS = (str, int, float, bool, type(None))
+
+
+def _read_repr(description: str) -> Any:
+    return _OPAQUE if (found := see_through(description)) is description else found
+
+
+_AS_DATA: Restorers = {
+    **RESTORERS,
+    **dict.fromkeys(("unloaded", "partial", "cut", "shared"), lambda _: _OPAQUE),
+    "repr": _read_repr,
+}
+
+
+def is_single_value(value: Any) -> bool:
+    """Tell a number, a text or a path from anything that a framework may hand a tool."""
+    return issubclass(type(value), Number | str | bytes | Enum | PurePath)
+
+
+def as_changed(outer: Any, inner: Any) -> Any:
+    with ignoring(Exception):  # what cannot be encoded is reported when it is recorded
+        return _overlaid(outer, decode_payload(freeze(inner), _AS_DATA)["value"])
+    return outer
+
+
+def _overlaid(outer: Any, inner: Any) -> Any:
+    if type(inner) is dict:
+        known = outer if type(outer) is dict else {}
+        named = (name for name in inner if name in known or inner[name] is not _OPAQUE)
+        return known | {name: _overlaid(known.get(name), inner[name]) for name in named}
+    if type(inner) in (list, tuple, set, frozenset):
+        items = outer if type(outer) is list and len(outer) == len(inner) else [None] * len(inner)
+        return list(map(_overlaid, items, inner))
+    if type(inner) is bytes:
+        inner = inner.decode(errors="replace")
+    if type(inner) not in _SCALARS:
+        return outer
+    with suppress(ValueError, OverflowError):
+        if type(inner) is float and type(outer) in (str, int) and float(outer) == inner:
+            return outer
+    return inner
