@@ -96,6 +96,8 @@ class Linker:
         origin, seqs = self.origin, self._seqs
         if [*map(_origin_of, inputs)].count(origin) == len(inputs):  # as nearly always
             found = [*map(_seq_of, inputs)]
+        elif seqs.keys() >= set(inputs):  # as in a batch
+            found = [*map(seqs.__getitem__, inputs)]
         elif inputs[0].origin != origin and inputs[0] not in seqs:
             return payload
         else:
