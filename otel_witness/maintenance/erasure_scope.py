@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from otel_witness.maintenance.erasure_messages import Repeated
-from otel_witness.query.calls import STARTS, above, start_of
+from otel_witness.query.calls import above, start_of
 from otel_witness.query.duplicates import proxied_calls
 from otel_witness.query.filters import Filter
 from otel_witness.query.records import Reader, Row
 from otel_witness.records import search, terms
-from otel_witness.records.schema import PROCESS_EVENTS, RESUMED, Event, Record
+from otel_witness.records.schema import PROCESS_EVENTS, RESUMED, STARTS, Event, Record
 from otel_witness.records.terms import folded
 
 ABOUT_THE_JOURNAL = frozenset(

@@ -4,9 +4,9 @@ import time
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from otel_witness.query.calls import ENDS, STARTS, key_above, start_of
+from otel_witness.query.calls import key_above, start_of
 from otel_witness.query.records import Row
-from otel_witness.records.schema import Event, Record
+from otel_witness.records.schema import ENDS, STARTS, Event, Record
 
 _SILENCE_US = 25 * 3600 * 10**6
 """What has written nothing for so long is taken to have crashed. A live process writes daily."""

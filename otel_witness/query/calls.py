@@ -6,10 +6,7 @@ from msgspec import UNSET, Struct
 
 from otel_witness.query.records import Row
 from otel_witness.recording.recent import remember
-from otel_witness.records.schema import Event, Record
-
-STARTS = frozenset({Event.PRE_TOOL_USE, Event.USER_PROMPT_SUBMIT, Event.SUBAGENT_START})
-ENDS = frozenset({Event.POST_TOOL_USE, Event.STOP, Event.SUBAGENT_STOP})
+from otel_witness.records.schema import ENDS, STARTS, Event, Record
 
 _AGENT_ENDS = ENDS - {Event.POST_TOOL_USE}
 _OWN_PARENT = _AGENT_ENDS | {Event.LATE_RESULT}

@@ -10,14 +10,14 @@ import msgspec
 from msgspec import Struct
 
 from otel_witness.errors import UsageError
-from otel_witness.query.calls import ENDS, STARTS, RecordKey, View, Views, key_of
+from otel_witness.query.calls import RecordKey, View, Views, key_of
 from otel_witness.query.cursor import in_order
 from otel_witness.query.duplicates import MAX_WAIT_US, Replicas, proxied_calls, span_of
 from otel_witness.query.filters import Filter, rules_of
 from otel_witness.query.journals import Query
 from otel_witness.query.records import Reader, Row
 from otel_witness.recording.recent import remember
-from otel_witness.records.schema import Event
+from otel_witness.records.schema import ENDS, STARTS, Event
 from otel_witness.records.times import microseconds
 
 _HANDOFFS = Event.HANDOFF_SENT, Event.HANDOFF_RECEIVED

@@ -15,11 +15,19 @@ from otel_witness.errors import EvidenceError
 from otel_witness.log import vault
 from otel_witness.log.index import BLOCK, OFFSETS, TIMES, TRACE_STARTS, Summary, joined
 from otel_witness.log.signed_part import SignedLines
-from otel_witness.query.calls import ENDS, STARTS, above, start_of
+from otel_witness.query.calls import above, start_of
 from otel_witness.query.filters import rules_of
 from otel_witness.records import search, terms
 from otel_witness.records.payload import TYPES, decode_payload
-from otel_witness.records.schema import SALT_SIZE, Event, Record, decode_record, decode_records
+from otel_witness.records.schema import (
+    ENDS,
+    SALT_SIZE,
+    STARTS,
+    Event,
+    Record,
+    decode_record,
+    decode_records,
+)
 
 Value = TypeVar("Value")
 

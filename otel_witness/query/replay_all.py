@@ -10,7 +10,7 @@ from otel_witness.guard.rules import Rules
 from otel_witness.guard.verdicts import Finding, Verdict
 from otel_witness.log.layout import family_name
 from otel_witness.query import workers
-from otel_witness.query.calls import ENDS, STARTS, start_of
+from otel_witness.query.calls import start_of
 from otel_witness.query.filters import Filter
 from otel_witness.query.journals import Query
 from otel_witness.query.records import Reader, Row, letting_go, with_content
@@ -18,7 +18,7 @@ from otel_witness.query.replay import Replay, Replayed
 from otel_witness.query.scanning import each_segment
 from otel_witness.records import search
 from otel_witness.records.lines import join_lines
-from otel_witness.records.schema import MAINTENANCE_JOURNAL, Event, decode_record
+from otel_witness.records.schema import ENDS, MAINTENANCE_JOURNAL, STARTS, Event, decode_record
 
 VerdictCounts = Counter[tuple[Verdict, bool, bool]]
 """Counts calls by verdict, whether their arguments were known, and whether any was redacted."""

@@ -8,8 +8,9 @@ from functools import lru_cache
 
 import msgspec
 
-from otel_witness.query.calls import STARTS, key_above
+from otel_witness.query.calls import key_above
 from otel_witness.query.records import Row
+from otel_witness.records.schema import STARTS
 
 _TREES_HELD = 1000
 _PACKED_TOGETHER, _UNPACKED = 128, 64

@@ -83,6 +83,8 @@ GAPS = {
 }
 """What the `reason` of a gap means, where the word does not say it."""
 
+STARTS = frozenset({Event.PRE_TOOL_USE, Event.USER_PROMPT_SUBMIT, Event.SUBAGENT_START})
+ENDS = frozenset({Event.POST_TOOL_USE, Event.STOP, Event.SUBAGENT_STOP})
 DECISION_EVENTS = frozenset({Event.PRE_TOOL_USE, Event.STOP})
 PROCESS_EVENTS = frozenset(
     {Event.PROCESS_START, Event.PROCESS_STOP, Event.PROCESS_LOST, Event.POLICY}

@@ -9,14 +9,14 @@ from msgspec import UNSET
 from otel_witness.log.layout import family_name, folder_name, journals_in
 from otel_witness.log.reader import LogReader
 from otel_witness.log.stored_keys import writer_signers
-from otel_witness.query.calls import ENDS, STARTS, RecordKey, key_above
+from otel_witness.query.calls import RecordKey, key_above
 from otel_witness.query.cursor import Cursor, follow
 from otel_witness.query.records import Reader, Row
 from otel_witness.recording.events import Activity, Agent, Call, Handoff
 from otel_witness.recording.recorder import note_result
 from otel_witness.records import search
 from otel_witness.records.entries import RecordRef
-from otel_witness.records.schema import SALT_SIZE, Event, Record
+from otel_witness.records.schema import ENDS, SALT_SIZE, STARTS, Event, Record
 from otel_witness.runtime import Runtime
 from otel_witness.sources.coding_agents.failures import is_owed
 from otel_witness.sources.coding_agents.hook_session import HookSession

@@ -10,13 +10,13 @@ from itertools import islice
 
 from otel_witness.sources.otlp.batch import service_name
 from otel_witness.sources.spans.assembly.assembler import Assembler
+from otel_witness.sources.spans.assembly.batch_writer import OVERFLOW
 
 INTERVAL = 60.0
 """Seconds for which further losses of one service and reason are added up in one gap."""
 MAX_SERVICES = 256
 """In one message, and in one interval. The losses of any more go to `other_services`."""
 
-_OTHERS = "other_services"
 _IN_JSON = re.compile(
     rb'"service(?:Name"|\.name"\s*,\s*"value"\s*:\s*\{\s*"stringValue")\s*:\s*'
     rb'("(?:[^"\\]|\\.){1,8192}")'
@@ -51,7 +51,7 @@ class Losses:
         for service, count in counts.items():
             if len(self._services) < MAX_SERVICES:
                 self._services.add(service)
-            self._waiting[service if service in self._services else _OTHERS, reason] += count
+            self._waiting[service if service in self._services else OVERFLOW, reason] += count
 
     def record(self, *, everything: bool = False) -> None:
         """Write the gaps that are due. After a StorageError they are still waiting."""

@@ -19,12 +19,10 @@ from otel_witness.log.reader import LogReader, Payloads
 from otel_witness.records.entries import Entry, RecordRef, mark_stored
 from otel_witness.records.lines import start_of
 from otel_witness.records.payload import decode_payload
-from otel_witness.records.schema import SALT_SIZE, Event, Record, decode_record
+from otel_witness.records.schema import ENDS, SALT_SIZE, STARTS, Event, Record, decode_record
 from otel_witness.sources.spans.assembly.held_span import HeldSpan
 from otel_witness.tlog.merkle import leaf_hash
 
-_OPENING = frozenset({Event.PRE_TOOL_USE, Event.USER_PROMPT_SUBMIT, Event.SUBAGENT_START})
-_CLOSING = Event.POST_TOOL_USE, Event.STOP, Event.SUBAGENT_STOP
 _OPENS = "opens"
 
 
@@ -133,7 +131,7 @@ def ranges_of(refs: Iterable[RecordRef], leaves: Mapping[RecordRef, bytes]) -> l
 
 def _key(span_id: str | None, event: str) -> tuple[str | None, str]:
     """Name a record so that an agent's start is found, whether or not it is outermost now."""
-    return span_id, _OPENS if event in _OPENING else event
+    return span_id, _OPENS if event in STARTS else event
 
 
 def _hex(span_id: int) -> str:
@@ -173,7 +171,7 @@ class RecordedTrace:
                         found.append(Written(run.journal, record.seq, line))
         if self._reader.checks:
             keys = self._written.keys()
-            closed = {span_id for span_id, event in keys if event in _CLOSING}
+            closed = {span_id for span_id, event in keys if event in ENDS}
             self._whole = closed | {span_id for span_id, _ in keys if (span_id, _OPENS) not in keys}
 
     def rehearse(self, record: Record) -> None:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from otel_witness.recording import requests
 from otel_witness.recording.call_table import CallTable
 from otel_witness.recording.events import Activity, Agent, Call
+from otel_witness.recording.recent import remember
 from otel_witness.recording.recorder import Recorder
 from otel_witness.records.schema import Route
 from otel_witness.runtime import Runtime
@@ -66,9 +67,8 @@ class Replayer:
         """Return the tracker of a trace's service: only within one can two traces share a call."""
         service = next(iter(spans.values())).service
         if service not in self._trackers:
-            if len(self._trackers) >= _MAX_TRACKERS:
-                del self._trackers[next(iter(self._trackers))]
-            self._trackers[service] = Tracker(CallTable(self._usual, self.runtime.guard), late=True)
+            tracker = Tracker(CallTable(self._usual, self.runtime.guard), late=True)
+            remember(self._trackers, service, tracker, _MAX_TRACKERS)
         return self._trackers[service]
 
     def record(self, trace: bytes, spans: dict[int, HeldSpan]) -> RecordedBatch:
