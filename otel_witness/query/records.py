@@ -102,11 +102,13 @@ class Row:
 
 
 def with_content(rows: Iterable[Row], events: Container[str] | None = None) -> Iterator[Row]:
-    """Pass on one journal's rows, having read ahead the content of all, or of these events."""
+    """Pass on rows, having read ahead the content of all, or of these events."""
 
     def read_ahead(some: list[Row]) -> Iterator[Row]:
         wanted = some if events is None else [row for row in some if row.record.event in events]
-        some[0].reader._read_together(wanted)
+        for reader in (readers := {row.reader for row in wanted}):
+            own = wanted if len(readers) == 1 else [row for row in wanted if row.reader is reader]
+            reader._read_together(own)
         return letting_go(some)
 
     unread = iter(rows)

@@ -25,7 +25,7 @@ VerdictCounts = Counter[tuple[Verdict, bool, bool]]
 
 
 class _Played(NamedTuple):
-    """What a worker made of the runs that begin and end in one segment."""
+    """What a worker made of the runs, or else the calls, that begin and end in one segment."""
 
     totals: VerdictCounts
     stopped: list[tuple[int, bytes, tuple[Verdict, list[Finding], bool, bool]]]
@@ -39,7 +39,9 @@ def not_allowed(rules: Rules, query: Query, totals: VerdictCounts) -> Iterator[R
     """Give each call whose verdict is not `allow`, as it ends, and count all in `totals`."""
     replay = Replay(rules)
     if (reader := _only_journal(query)) is None or any(one.is_lasting for one in rules.tallies):
-        yield from (one for one in replay.play(query.stored()) if _count(one, totals))
+        rows = query.stored()
+        rows = with_content(rows, replay.opens) if isinstance(query, Query) else rows
+        yield from (one for one in replay.play(rows) if _count(one, totals))
         return
     firsts = reader.evidence.segments.firsts
     with closing(each_segment(reader, partial(_play, replay, reader), firsts)) as segments:
@@ -80,7 +82,7 @@ def _stopped(
 
 def _play(replay: Replay, reader: Reader, first: int) -> _Played:
     rows, totals = reader.rows(Filter(), segment=first), VerdictCounts()
-    replay, traces = replay.for_part(), set[str | None]()
+    replay, rest, traces = replay.for_part(), list[bytes](), set[str | None]()
     if replay.reads_runs:
         whole, rest, traces = _whole_runs(rows)
         rows = letting_go(whole)
@@ -88,8 +90,9 @@ def _play(replay: Replay, reader: Reader, first: int) -> _Played:
         (end, one.decision.line, (one.verdict, one.findings, one.arguments_known, one.redacted))
         for end, one in _stopped(replay, with_content(rows, replay.opens), totals)
     ]
-    rest = rest if replay.reads_runs else replay.lines_left()
-    return _Played(totals, stopped, traces, join_lines(rest))
+    return _Played(
+        totals, stopped, traces, join_lines(rest if replay.reads_runs else replay.lines_left())
+    )
 
 
 def _whole_runs(rows: Iterable[Row]) -> tuple[list[Row], list[bytes], set[str | None]]:
