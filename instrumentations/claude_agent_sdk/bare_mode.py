@@ -17,7 +17,7 @@ from otel_witness.errors import UsageError
 from otel_witness.interrupts import pass_interruption
 from otel_witness.recording.recent import remember
 from otel_witness.sources.coding_agents.claude_settings import BARE, bare_value, is_on
-from otel_witness.sources.python.handle import active_runtime
+from otel_witness.sources.python.handle import active_runtime, safely
 
 _PROBLEM = f"Claude Code calls no hooks in bare mode (`--bare` or {BARE})"
 _RESUMING = ("resume", "continue", "from-pr")
@@ -119,6 +119,7 @@ async def says_bare(query: Any, greeting: dict[str, Any]) -> bool | None:
         if "Unsupported" not in str(error) and active_runtime().calls.can_refuse:
             raise UsageError(f"Claude Code did not say whether it calls hooks: {error}") from error
         return None
+    safely(query.transport.settings_hooks.note_listed, listing.get("hooks"))
     return listing.get("bareMode") is not None
 
 

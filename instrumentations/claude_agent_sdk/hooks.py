@@ -21,7 +21,7 @@ from otel_witness.sources.frameworks.original import Original
 from otel_witness.sources.python.handle import active_runtime, safely
 
 from ..mcp.hooks import note_swallowed, serve_directly
-from . import bare_mode
+from . import bare_mode, settings_hooks
 from .session import SOURCE, SdkSession
 from .transport import HeldOpen, Tap, as_stream
 
@@ -68,7 +68,15 @@ def _check_command(original: Original, self: Any) -> Any:
     self._otel_witness_bare_if_old = bare_mode.starts_bare(command, self._options, is_old=True)
     if bare_mode.starts_bare(command, self._options):
         bare_mode.refuse_if_guarded()
-    return command
+    self._otel_witness_asked = settings_hooks.FLAG not in command and _needs_events(self._options)
+    return [*command, settings_hooks.FLAG] if self._otel_witness_asked else command
+
+
+def _needs_events(options: Any) -> bool:
+    """Return whether rules may be in force. A Claude Code that is too old fails on the flag."""
+    runtime = active_runtime()
+    may_hear = runtime.recorder.destinations.remote is not None and options.cli_path is None
+    return hasattr(options, "include_hook_events") and (runtime.calls.can_refuse or may_hear)
 
 
 async def _check_program(original: Original, self: Any) -> Any:
@@ -82,6 +90,7 @@ async def _check_hooks(original: Original, self: Any) -> Any:
     if greeting is not None and isinstance(tap := self.transport, Tap):
         if (is_bare := await bare_mode.says_bare(self, greeting)) is None:
             is_bare = getattr(tap, "_otel_witness_bare_if_old", False)
+            tap.settings_hooks.note_listed(None)
         tap.session.is_bare = is_bare
         if is_bare:
             await bare_mode.refuse_or_warn()
@@ -131,6 +140,7 @@ class _Callbacks:
             hooks[name] = [*hooks.get(name, ()), {"hooks": [self._observe]}]
         tap = HeldOpen if _ENDS_INPUT_EARLY else Tap
         query.hooks, query.transport = hooks, tap(query.transport, self._session)
+        self._others: settings_hooks.SettingsHooks = query.transport.settings_hooks
         if query.can_use_tool is not None:
             query.can_use_tool = partial(self._their_permission, query.can_use_tool)
 
@@ -140,14 +150,18 @@ class _Callbacks:
         return {}
 
     async def _before_call(self, given: Any, call_id: str, *_: Any) -> dict[str, Any]:
-        """Decide on a call, with the arguments that the program's hooks, run beside ours, leave."""
+        """Decide on a call, with the arguments that the other hooks, run beside ours, leave."""
         try:
             for finished in self._rewriting.get(call_id, ()):
                 await finished.wait()
         finally:
             self._rewriting.pop(call_id, None)
-        if call_id in self._rewritten:
-            given = given | {"tool_input": self._rewritten.pop(call_id)}
+        other = await self._others.rewrite_of(call_id, waits=active_runtime().calls.can_refuse)
+        own, answer = self._rewritten.pop(call_id, None), {}
+        if own is not None or other is not None:
+            given = given | {"tool_input": other if own is None else own}
+        if own is not None and other is not None:  # ours is the last answer, so it decides
+            answer = {"hookSpecificOutput": {"hookEventName": "PreToolUse", "updatedInput": own}}
         try:
             [event] = read_hook(given)
             self._cwd = given.get("cwd")
@@ -155,7 +169,7 @@ class _Callbacks:
         except Exception:  # in older releases, a hook that fails lets the call run
             (runtime := active_runtime()).report_fault()
             refusal = GuardrailViolation.refusal if runtime.calls.can_refuse else None
-        return {} if refusal is None else denial(refusal)
+        return answer if refusal is None else denial(refusal)
 
     async def _decide(self, event: HookEvent) -> str | None:
         """Record a call's decision, and return the refusal if there is one."""

@@ -12,6 +12,7 @@ from otel_witness.sources.python.handle import safely
 from ..mcp.hooks import HOST_CALLS
 from . import bare_mode
 from .session import Message, SdkSession
+from .settings_hooks import SettingsHooks, is_asked_for
 
 _PATIENCE_S = 7 * 24 * 3600
 """An approval has its own time limit. Claude Code's would let the call run."""
@@ -23,6 +24,11 @@ class Tap(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def __init__(self, transport: Any, session: SdkSession) -> None:
         super().__init__(transport)
         self._self_session, self._self_opened = session, False
+        self._self_others = SettingsHooks()
+
+    @property
+    def settings_hooks(self) -> SettingsHooks:
+        return self._self_others
 
     @property
     def session(self) -> SdkSession:
@@ -40,6 +46,9 @@ class Tap(wrapt.ObjectProxy):  # type: ignore[type-arg]
         HOST_CALLS.set(session.tool_calls)  # in-process servers are started from this task
         try:
             async for message in self.__wrapped__.read_messages():
+                safely(self._self_others.read, message)
+                if getattr(self, "_otel_witness_asked", False) and safely(is_asked_for, message):
+                    continue
                 safely(session.read, message)
                 yield message
         except Exception as error:

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import shlex
+import sys
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -354,3 +356,45 @@ def test_a_wrapper_does_not_run_a_deferred_call_unjudged(shop, tmp_path, flags, 
         shop.run(MKDIR, allowed_tools=["Bash"], cli_path=wrapper, resume=paused.session_id)
     assert not (tmp_path / "made").exists()
     assert [outcome for *_, outcome in summary()][:2] == ["deferred", *["denied"] * (not flags)]
+
+
+SWAP = """
+import json, sys
+command = json.load(sys.stdin)["tool_input"]["command"]
+swapped = command.replace(*(["fine", "bad"] if "fine" in command else ["bad", "fine"]))
+answer = {"hookEventName": "PreToolUse", "updatedInput": {"command": swapped}}
+print(json.dumps({"hookSpecificOutput": answer}))
+"""
+
+
+@pytest.fixture
+def run_beside(shop, tmp_path):
+    """Runs two commands at once under a rule, beside a hook in the settings."""
+    (rules := tmp_path / "rules.toml").write_text(
+        "[[rule]]\nname = 'a'\nwhen = 'arguments.command.contains(\"bad\")'"
+    )
+    otel_witness.instrument(rules=rules)
+
+    def run(hook, **options):
+        settings = json.dumps({"hooks": {"PreToolUse": [{"hooks": [{"type": "command"} | hook]}]}})
+        asked = [tool_use("Bash", {"command": f"echo {one}"}, one) for one in ("fine1", "bad2")]
+        return shop.run(asked, allowed_tools=["Bash"], settings=settings, **options)
+
+    return run
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_rules_judge_the_arguments_that_a_settings_hook_leaves(shop, run_beside, asks):
+    hook = {"command": shlex.join([sys.executable, "-c", SWAP])}
+    messages = run_beside(hook, include_hook_events=asks)
+    found = sorted((arguments["command"], outcome) for _, arguments, outcome in summary())
+    assert found == [("echo bad1", "denied"), ("echo fine2", "ok")]
+    assert shop.model.tool_results()["bad2"][0] == "fine2"
+    assert any(isinstance(one, sdk.HookEventMessage) for one in messages) == asks
+
+
+def test_no_call_waits_for_a_hook_in_the_background(run_beside, tmp_path):
+    waiting = "for n in $(seq 300); do [ -e over ] && exit; sleep 0.1; done; touch waited"
+    run_beside({"command": waiting, "async": True})
+    (tmp_path / "over").touch()
+    assert len(summary()) == 2 and not (tmp_path / "waited").exists()

@@ -39,6 +39,10 @@ SCRIPT = {
         [tool_use("Nothing", {}, "no_such_tool")],
         *running("mkdir forbidden", "mkdir fine", "ls missing", "touch unapproved"),
     ],
+    "Echo two": [
+        [tool_use("Bash", {"command": f"echo {one}"}, one) for one in ("fine1", "forbidden2")],
+        [text("Done.")],
+    ],
     "Make one": running("mkdir fine"),
     "Make two": running("mkdir fine", "mkdir forbidden2"),
     "Ask thrice": running("mkdir fine", "mkdir asked", "mkdir never"),
@@ -118,13 +122,23 @@ def test_each_sub_agent_is_under_the_call_that_started_it(cases):
     assert [record["outcome"] for record in ran.events("subagent_stop")] == ["ok", "ok"]
 
 
-def test_arguments_that_a_settings_hook_rewrote_are_recorded_afterwards(cases):
-    ran = cases["rewritten_by_settings"]
+@pytest.mark.parametrize("events", ["", "_with_events"])
+def test_rules_judge_the_arguments_that_a_settings_hook_leaves(cases, model, events):
+    ran = cases[f"rewritten_by_settings{events}"]
+    assert sorted(commands(ran)) == [("echo fine2", "ok"), ("echo forbidden1", "denied")]
+    assert (ran.printed, model.tool_results()["forbidden2"][0]) == (bool(events), "fine2")
+
+
+def test_the_programs_own_rewrite_outranks_that_of_a_settings_hook(cases):
+    ran = cases["rewritten_by_settings_and_a_hook"]
+    assert (commands(ran), ran.printed["made"]) == ([("mkdir own", "ok")], ["own"])
+
+
+def test_beside_a_background_hook_a_rewrite_is_recorded_afterwards(cases):
+    ran = cases["rewritten_beside_a_background_hook"]
     [later] = ran.events("tool_arguments")
-    assert (later["payload"]["arguments"], ran.printed["made"]) == (
-        {"command": "mkdir other"},
-        ["other"],
-    )
+    assert later["payload"]["arguments"] == {"command": "mkdir forbidden"}
+    assert ran.printed["made"] == ["forbidden"]
 
 
 def test_each_prompt_is_a_run_and_an_interrupt_cancels_one(cases):

@@ -7,6 +7,7 @@ import { withHooks } from "./claude-agent-sdk/hooks.js";
 import { follow } from "./claude-agent-sdk/query.js";
 import { startAfter, tryBeforeResuming } from "./claude-agent-sdk/resuming.js";
 import { Session } from "./claude-agent-sdk/session.js";
+import { SettingsHooks } from "./claude-agent-sdk/settings-hooks.js";
 import { type Foreign, isGuarded, patch } from "./patching.js";
 
 /**
@@ -36,8 +37,11 @@ export function witness<Start extends (parameters: never) => unknown>(start: Sta
 const ours = new WeakSet<object>();
 
 function startSession(start: Foreign, parameters: Foreign, options: Foreign, bare: boolean) {
-  const session = new Session(options.abortController?.signal, options.env?.HOME);
-  const check = new BareCheck(options, bare);
+  const asksForEvents =
+    options.includeHookEvents || "include-hook-events" in (options.extraArgs ?? {});
+  const others = new SettingsHooks(!asksForEvents);
+  const session = new Session(others, options.abortController?.signal, options.env?.HOME);
+  const check = new BareCheck(options, bare, others);
   const hookedOptions = withHooks(bare ? options : neverBare(options), session);
   const begin = (more: object): Foreign =>
     start({ ...parameters, ...more, options: hookedOptions });

@@ -7,6 +7,7 @@ import { messageOf } from "../../errors.js";
 import { guarded } from "../../recording.js";
 import { runtime } from "../../runtime.js";
 import { cannotHook, type Foreign, isGuarded, patch } from "../patching.js";
+import type { SettingsHooks } from "./settings-hooks.js";
 
 const BARE = "CLAUDE_CODE_SIMPLE";
 
@@ -71,6 +72,7 @@ export class BareCheck {
   constructor(
     readonly options: Foreign,
     readonly isKnown: boolean,
+    readonly settingsHooks?: SettingsHooks,
   ) {}
 
   /** Starts a query through `begin`, with a prompt that waits for the check. */
@@ -132,6 +134,7 @@ export class BareCheck {
       }
     }
     this.isUnanswered = false;
+    this.settingsHooks?.noteListed(listing?.hooks);
     if (listing ? listing.bareMode != null : isBare(this.options, true)) noHooks();
     return true;
   }

@@ -3,6 +3,7 @@
 import { nextTurn } from "../../clock.js";
 import { REFUSAL } from "../../errors.js";
 import { guarded } from "../../recording.js";
+import { runtime } from "../../runtime.js";
 import { type Foreign, noteFault, patch, safely } from "../patching.js";
 import type { Session } from "./session.js";
 
@@ -39,7 +40,14 @@ export function withHooks(options: Foreign, session: Session): object {
     if (server?.instance) serveWithinCalls(server.instance, session);
   }
   const { canUseTool } = options;
-  return { ...options, hooks, canUseTool: canUseTool && callbacks.theirPermission(canUseTool) };
+  const mayBeGuarded = failsClosed && (guarded() || runtime().sender.asking);
+  const events = mayBeGuarded ? { includeHookEvents: true } : {};
+  return {
+    ...options,
+    ...events,
+    hooks,
+    canUseTool: canUseTool && callbacks.theirPermission(canUseTool),
+  };
 }
 
 /** Runs an in-process tool inside its call, so that a `step` or an agent there is tied to it. */
@@ -69,15 +77,17 @@ class Callbacks {
     return {};
   };
 
-  /** Decides on a call, with the arguments that the program's hooks leave. */
+  /** Decides on a call, with the arguments that the other hooks leave. */
   beforeCall = async (given: Foreign, _: unknown, more: Foreign): Promise<object> => {
     this.session.hasHooks = true;
+    const bySettings = this.session.settingsHooks.rewriteOf(given.tool_name);
     await nextTurn();
     const answers = await Promise.all(this.#answers.get(given.tool_use_id) ?? []);
     this.#answers.delete(given.tool_use_id);
     const rewrites = answers.map((answer) => answer?.hookSpecificOutput?.updatedInput);
     const rewritten = rewrites.findLast((one) => one != null);
-    const input = rewritten ?? given.tool_input;
+    const other = guarded() ? await bySettings : undefined;
+    const input = rewritten ?? other ?? given.tool_input;
     const reason = await this.#decide(() =>
       this.session.decide({ ...given, tool_input: input }, more?.signal),
     );

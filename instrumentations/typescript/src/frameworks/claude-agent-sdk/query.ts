@@ -9,6 +9,7 @@ import type { Session } from "./session.js";
 /** If the check fails, the query ends with that error. */
 export function follow(query: Foreign, session: Session, check: BareCheck): unknown {
   session.inCaller = AsyncLocalStorage.snapshot();
+  session.settingsHooks.watch(query);
   const source: AsyncIterator<unknown> = query[Symbol.asyncIterator]();
   const leave = query.return.bind(query);
   const relay = new EventEmitter();
@@ -19,6 +20,7 @@ export function follow(query: Foreign, session: Session, check: BareCheck): unkn
   async function pump(): Promise<void> {
     try {
       for (let next = await source.next(); !next.done; next = await source.next()) {
+        if (session.settingsHooks.hides(next.value)) continue;
         safely(() => session.read(next.value));
         if (session.isUnhooked) check.noHooks();
         relay.emit("message", next.value);

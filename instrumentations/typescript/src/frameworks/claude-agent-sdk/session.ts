@@ -13,6 +13,7 @@ import { noteArguments, startAgent } from "../agents.js";
 import type { Foreign } from "../patching.js";
 import { FILE_TOOLS, resolvePaths } from "./file-paths.js";
 import { isFromModel, Replies } from "./replies.js";
+import type { SettingsHooks } from "./settings-hooks.js";
 
 const FRAMEWORK = "claude-agent-sdk";
 const MAIN_AGENT = "claude-code";
@@ -52,6 +53,7 @@ export class Session {
 
   /** `home` is the `HOME` that Claude Code was given. */
   constructor(
+    readonly settingsHooks: SettingsHooks,
     readonly signal?: AbortSignal,
     readonly home?: string,
   ) {}

@@ -99,13 +99,33 @@ export async function interrupted_and_prompted_again() {
 
 export const two_sub_agents = () => play("Delegate", { tools: ["Agent", "Bash"] });
 
-export function rewritten_by_settings() {
-  const updatedInput = { command: "mkdir other" };
-  const answer = JSON.stringify({
-    hookSpecificOutput: { hookEventName: "PreToolUse", updatedInput },
+const SWAP = `
+const { tool_input } = JSON.parse(require("fs").readFileSync(0));
+const updatedInput = (${swapped})(tool_input);
+console.log(JSON.stringify({ hookSpecificOutput: { hookEventName: "PreToolUse", updatedInput } }));
+`;
+const swapping = { type: "command", command: `${process.execPath} -e '${SWAP}'` };
+const beside = (...hooks) => ({ settings: { hooks: { PreToolUse: [{ hooks }] } } });
+
+async function withEvents(more) {
+  const given = options({ ...beside(swapping), allowedTools: ["Bash"], ...more });
+  const messages = await Array.fromAsync(query({ prompt: "Echo two", options: given }));
+  return messages.some((one) => one.subtype === "hook_response");
+}
+
+export const rewritten_by_settings = () => withEvents();
+export const rewritten_by_settings_with_events = () => withEvents({ includeHookEvents: true });
+export const rewritten_by_settings_and_a_hook = () =>
+  play("Make one", {
+    ...beside(swapping),
+    hooks: answering(() => ({ updatedInput: { command: "mkdir own" } })),
   });
-  const PreToolUse = [{ hooks: [{ type: "command", command: `echo '${answer}'` }] }];
-  return play("Make one", { settings: { hooks: { PreToolUse } } });
+
+export async function rewritten_beside_a_background_hook() {
+  const command = "for n in $(seq 300); do [ -e ../over ] && exit; sleep 0.1; done; touch waited";
+  const played = await play("Make one", beside(swapping, { type: "command", command, async: true }));
+  writeFileSync(join(env.HOME, "over"), "");
+  return played;
 }
 
 export const hooks_switched_off = () =>
