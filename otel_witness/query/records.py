@@ -388,10 +388,18 @@ class Reader:
         if self._changed_from is None or decision < self._changed_from:
             firsts, end = self.evidence.segments.firsts, self._changed_from
             self._changed_from = max((first for first in firsts if first <= decision), default=0)
-            rows = self.find(search.events(Event.TOOL_ARGUMENTS), self._changed_from, end)
-            self._changed = {
-                row.record.decision: row.record.seq
-                for row in rows
-                if row.record.decision is not None and row.record.decision_origin is None
-            } | self._changed
+            self._changed = self.changes(self._changed_from, end) | self._changed
         return self._changed
+
+    def changes(self, begin: int, end: int | None) -> dict[int, int]:
+        """Find the records with changed arguments from `begin` to `end`, by their decisions."""
+        return {
+            row.record.decision: row.record.seq
+            for row in self.find(search.events(Event.TOOL_ARGUMENTS), begin, end)
+            if row.record.decision is not None and row.record.decision_origin is None
+        }
+
+    def take_changes(self, found: Iterable[dict[int, int]]) -> None:
+        """Take the `changes` of every segment, in order, so that none need be looked for."""
+        self._changed = {decision: seq for some in found for decision, seq in some.items()}
+        self._changed_from = 0

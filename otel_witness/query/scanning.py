@@ -11,6 +11,8 @@ from otel_witness.query.records import Reader, Row, newest
 from otel_witness.records import search
 from otel_witness.records.lines import join_lines
 
+_SEGMENTS_TO_SHARE = 16
+
 Result = TypeVar("Result")
 
 
@@ -35,6 +37,14 @@ def each_segment(
             yield result
 
 
+def find_changes(reader: Reader) -> None:
+    """Have workers find all changed arguments, where there is no index to ask for them."""
+    firsts = reader.evidence.segments.firsts
+    if len(firsts) >= _SEGMENTS_TO_SHARE and not reader.summaries:
+        changes = each_segment(reader, lambda n: reader.changes(n, reader.segment_end(n)), firsts)
+        reader.take_changes(changes)
+
+
 def matching(
     reader: Reader, wanted: Filter, last: int | None = None, end: int | None = None
 ) -> Iterator[Row]:
@@ -46,6 +56,8 @@ def matching(
     if not workers.would_help(len(firsts)):
         return reader.rows(wanted, last, end)
     if last is None:
+        if getattr(wanted.where, "reads_arguments", False):
+            find_changes(reader)  # or each worker would search every segment
         return (row for rows in _by_segment(reader, wanted, firsts, end) for row in rows)
     with closing(_by_segment(reader, wanted, firsts[::-1], end)) as segments:
         return iter(newest(segments, last))

@@ -68,7 +68,7 @@ class Where:
         self.needs_vault = not self._names.isdisjoint(_PRIVATE)
         self.reads_arguments = not self._names.isdisjoint(("arguments", "arguments_text"))
         self._clear_values = attrgetter(
-            *(f"record.{name}" for name in [*self._clear, "kind", "event"])
+            *(f"record.{name}" for name in [*(self._clear or ["kind"]), "event"])
         )
         self._known = lru_cache(_MAX_KNOWN)(self._learn)
         self._reads_values = not self._names.isdisjoint(_PRIVATE.keys() - {"payload_text"})

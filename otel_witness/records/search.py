@@ -20,6 +20,7 @@ Search = Callable[[bytes], list[bytes]]
 HOST_TOOL_PREFIX = "mcp__"
 """What a host puts before the name of an MCP server's tool."""
 
+_BACKSLASH = ord("\\")
 _LINK = re.compile(rb'"(?:decision|parent)":([0-9]{1,19})')
 _TRACE_ID = re.compile(rb'"trace_id":"([^"]*)"')
 
@@ -102,13 +103,13 @@ def payloads_with(*members: str, text: str | None = None) -> Callable[[bytes], b
     All must be printable ASCII that JSON does not escape.
     """
     needles = [b'"%b"' % name.encode() for name in members] + ([text.encode()] if text else [])
-    needles.append(b"\\u00")  # another encoder may have escaped any letter
 
     def test(payload: bytes) -> bool:
-        for needle in needles:  # noqa: SIM110 (`any` takes twice as long)
+        for needle in needles:
             if payload.find(needle) >= 0:
                 return True
-        return False
+        # Another encoder may have escaped any letter. One byte is found far sooner than several.
+        return _BACKSLASH in payload and b"\\u00" in payload
 
     return test
 

@@ -138,6 +138,17 @@ def test_rules_of_one_call_are_tested_as_with_its_run(home, forks, monkeypatch, 
     assert found == tested() == tested(" // previous")
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_they_find_the_same_changed_arguments(home, forks, monkeypatch, seed):
+    pytest.importorskip("cel_expr_python")
+    write(home, *calls_that_change(random.Random(seed), 400), roll_every=4)
+    command = "show", "--json", "--where", 'event == "pre_tool_use" && arguments.n > 2'
+    found = cli(*command).stdout
+    assert len(forks) == 4 and found
+    monkeypatch.setattr(workers, "MIN_ITEMS", 1000)
+    assert found == cli(*command).stdout
+
+
 def test_the_library_starts_none(forks):
     assert list(workers.each(abs, range(-9, 0))) == list(range(9, 0, -1)) and not forks
 
