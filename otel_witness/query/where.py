@@ -67,9 +67,7 @@ class Where:
         self._clear = [name for name in _CLEAR if name in self._names]
         self.needs_vault = not self._names.isdisjoint(_PRIVATE)
         self.reads_arguments = not self._names.isdisjoint(("arguments", "arguments_text"))
-        self._clear_values = attrgetter(
-            *(f"record.{name}" for name in [*(self._clear or ["kind"]), "event"])
-        )
+        self._clear_values = attrgetter(*(f"record.{name}" for name in [*self._clear, "event"]))
         self._known = lru_cache(_MAX_KNOWN)(self._learn)
         self._reads_values = not self._names.isdisjoint(_PRIVATE.keys() - {"payload_text"})
         self._may_give_values: Callable[[bytes], bool] = bool
@@ -137,8 +135,9 @@ class Where:
             self.failure = found
         return False
 
-    def _learn(self, values: tuple[str | None, ...]) -> _Known:
+    def _learn(self, key: tuple[str | None, ...] | str) -> _Known:
         """Go by public fields. Most conditions name a tool or event, so most rows stay unopened."""
+        values = (key,) if isinstance(key, str) else key
         variables = {
             name: tame_text(one or "") for name, one in zip(self._clear, values, strict=False)
         }
