@@ -17,7 +17,7 @@ from otel_witness.errors import EvidenceError, StorageError, UsageError, Witness
 from otel_witness.keys.signers import Signer, check_signs, public_vkey, wrapping_from_environment
 from otel_witness.log.database_path import DatabasePath
 from otel_witness.log.keyring import key_in_force
-from otel_witness.log.layout import Home, JournalDir, journals_in
+from otel_witness.log.layout import Home, JournalDir, is_database, journals_in
 from otel_witness.log.own import has_waiting_spans, left_at_home
 from otel_witness.log.reader import LogReader
 from otel_witness.log.remote_log import RemoteLog
@@ -35,7 +35,6 @@ from otel_witness.sources.declarations.framework import Framework
 from otel_witness.sources.frameworks import switch
 
 _LOW_SPACE = 256 << 20
-_UNSAFE = "SELECT name FROM pg_settings WHERE name = 'fsync' AND setting = 'off'"
 _LENGTH_LIMITS = ("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT")
 
 
@@ -82,10 +81,10 @@ def _store(settings: Settings, signers: list[Signer]) -> Generator[Check, None, 
     try:
         store = settings.store
         has_recorded = any(map(_has_activity, journals_in(store)))
-        if isinstance(store, Path):
-            yield from (*_home(store), key)
-        else:
+        if is_database(store):
             yield from _database(store, key, signers)
+        else:
+            yield from (*_home(settings.home), key)
         yield from _held_spans(store)
         relatives = Relatives(store)
         for dirs in journals_in(store) if key.subject != "signer" else ():
@@ -133,8 +132,8 @@ def _held_spans(store: Home) -> Iterator[Check]:
 
 def _database(store: DatabasePath, key: Check, signers: list[Signer]) -> Iterator[Check]:
     yield Check("ok", "database", str(store))
-    for (name,) in store.database.rows(_UNSAFE):
-        yield Check("problem", "database", f"{name} is off, so a crash can lose what was signed")
+    if not store.database.syncs():
+        yield Check("problem", "database", "fsync is off, so a crash can lose what was signed")
     for folder in left_at_home(store):
         yield Check("note", "home", f"{folder} has content that `forget` does not reach")
     if not signers:

@@ -11,4 +11,6 @@ FRAMEWORK = Framework(
     context_classes=("Context", "ToolContext"),
     control_flow={"NodeInterruptedError": "deferred"},
     handoff_tools={"transfer_to_agent": "agent_name"},
+    as_provider="gcp.vertex.agent",
+    no_call_id="<not specified>",
 )

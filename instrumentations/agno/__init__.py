@@ -11,4 +11,5 @@ FRAMEWORK = Framework(
     context_classes=("Agent", "RunContext", "Team"),
     control_flow={"RunCancelledException": "cancelled"},
     delegation_tools={"delegate_task_to_member": "member_id"},
+    drops_providers_calls=True,
 )

@@ -15,4 +15,5 @@ FRAMEWORK = Framework(
     tool_class="BaseTool",
     context_classes=("BaseCallbackManager", "BaseRunManager", "BaseStore"),
     injected=("InjectedToolArg", "InjectedToolCallId", "RunnableConfig"),
+    as_provider="langchain",
 )

@@ -11,4 +11,6 @@ FRAMEWORK = Framework(
     context_classes=("Agent", "ToolContext"),
     control_flow={"InterruptException": "deferred"},
     handoff_tools={"handoff_to_agent": "agent_name"},
+    drops_providers_calls=True,
+    as_provider="strands-agents",
 )

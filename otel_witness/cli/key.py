@@ -3,7 +3,6 @@
 import sys
 from contextlib import ExitStack, suppress
 from datetime import datetime
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -17,7 +16,7 @@ from otel_witness.keys.signers import (
     public_vkey,
     wrapping_from_environment,
 )
-from otel_witness.log.layout import Home, JournalDir, folder_name, journals_in
+from otel_witness.log.layout import Home, JournalDir, folder_name, is_database, journals_in
 from otel_witness.log.stored_keys import current_signer, key_file, own_signers
 from otel_witness.log.stores import find_store
 from otel_witness.tlog.note import VerifierKey
@@ -58,7 +57,7 @@ def _home_keys(home: Home) -> list[str]:
     from otel_witness.log.reader import find_evidence
 
     if not journals_in(home):
-        if not isinstance(home, Path) and wrapping_from_environment():
+        if is_database(home) and wrapping_from_environment():
             current_signer(home.local)
             warn(f"back up {key_file(home)}, and give each replica its line as OTEL_WITNESS_KEY")
         return [str(public_vkey(current_signer(home)))]
@@ -73,7 +72,7 @@ def _home_keys(home: Home) -> list[str]:
     for vkey, name in named.items() if own else ():
         if vkey not in own:
             warn(f"another key signs {name}: {vkey}")
-    if not own and not isinstance(home, Path):
+    if not own and is_database(home):
         warn("no key is at hand, so this is only the database's word: do not verify with it")
     return own[:1] or list(named)
 
@@ -124,7 +123,7 @@ def _describe(done: "Rotation") -> None:
         "Give the new key to auditors and witnesses, then run `witness submit`.",
     ]
     given = key_from_environment()
-    if not isinstance(store := find_store(), Path):
+    if is_database(store := find_store()):
         lines.append(
             f"Each writer to {store} needs it now, as OTEL_WITNESS_KEY or a file in its home's "
             "keys/. One that lacks it stores nothing more, and its senders try again."

@@ -149,6 +149,9 @@ class Database:
             time.sleep(0.02)
         return waited
 
+    def syncs(self) -> bool:
+        return self.rows("SELECT current_setting('fsync')") != [("off",)]
+
     def _connect(self) -> Connection:
         connection = Connection.connect(autocommit=True, **self._options)
         try:

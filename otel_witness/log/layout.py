@@ -4,7 +4,7 @@ import os
 import re
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeGuard
 
 if TYPE_CHECKING:
     from otel_witness.log.database_path import DatabasePath
@@ -55,6 +55,11 @@ def name_at_home(folder: str) -> str:
 def local_home(home: Home) -> Path:
     """Return the folder on this machine, which has the keys even if a database has the rest."""
     return home if isinstance(home, Path) else home.local
+
+
+def is_database(home: Home) -> "TypeGuard[DatabasePath]":
+    """Return whether a store is a database, which several machines may write to."""
+    return not isinstance(home, Path)
 
 
 def on_disk(path: Home) -> Path:

@@ -2,10 +2,9 @@
 
 from collections.abc import Set
 from contextlib import closing
-from pathlib import Path
 
 from otel_witness.errors import StorageError, UsageError
-from otel_witness.log.layout import Home, local_home
+from otel_witness.log.layout import Home, is_database, local_home
 from otel_witness.maintenance.erasure_scope import Subject
 from otel_witness.recording.events import Activity, ModelCall
 from otel_witness.records.terms import folded
@@ -36,7 +35,7 @@ class HeldSpans:
             return set() if dry_run else chosen
 
         try:
-            database = None if isinstance(home, Path) else home.url
+            database = home.url if is_database(home) else None
             settings = read_settings(local_home(home))._replace(database=database)
             with closing(Assembler(settings)) as assembler:
                 if foreign := assembler.record_chosen(choose):

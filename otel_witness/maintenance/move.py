@@ -13,7 +13,7 @@ from otel_witness.home import StrPath
 from otel_witness.keys.signers import KeySource, Signer
 from otel_witness.log import index_tables, loss_markers
 from otel_witness.log.database_import import Move, has_journals_to_move
-from otel_witness.log.layout import JournalDir, journals_in
+from otel_witness.log.layout import JournalDir, is_database, journals_in
 from otel_witness.log.opening import open_journal
 from otel_witness.log.own import (
     family,
@@ -47,7 +47,7 @@ def import_home(
     Raises, and moves nothing, if a journal has been changed or its name is taken.
     """
     folder = Path(source).expanduser().resolve()
-    if isinstance(target := find_store(home), Path):
+    if not is_database(target := find_store(home)):
         raise UsageError("say which database, with --database or OTEL_WITNESS_DATABASE")
     if not has_journals_to_move(folder):
         raise UsageError(f"{folder} is not a home with journals")

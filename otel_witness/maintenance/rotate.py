@@ -14,7 +14,6 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 
 import msgspec
 
@@ -34,7 +33,7 @@ from otel_witness.keys.signers import (
 )
 from otel_witness.log import keyring, loss_markers
 from otel_witness.log.journal import Journal
-from otel_witness.log.layout import Home, JournalDir, family_name, journals_in
+from otel_witness.log.layout import Home, JournalDir, family_name, is_database, journals_in
 from otel_witness.log.opening import create, journal_at, new_origin, next_dirs
 from otel_witness.log.own import family, signer_of
 from otel_witness.log.reader import LogReader
@@ -104,14 +103,14 @@ def rotate(
 
         done = Rotation(str(public_vkey(new)), resumed=pending is not None)
         done.uri = new.key_text() if isinstance(new, RemoteSigner) else None
-        if not isinstance(root, Path):
+        if is_database(root):
             keyring.share_common_key(root, retired, new)
         done.left |= share_state(root, retired, new)
         for journal in _open_journals(root, retired, done):
             successor(journal, new)
             journal.close()
         keys.switch()
-        if not isinstance(root, Path):
+        if is_database(root):
             keyring.replace_keys(root, retired, new)
         for _ in range(_SWEEPS):  # a writer may have begun a journal just before the key changed
             for journal in _open_journals(root, retired, done):

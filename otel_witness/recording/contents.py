@@ -9,7 +9,7 @@ from otel_witness.interrupts import ignoring, pass_interruption
 from otel_witness.recording.ancestry import whose
 from otel_witness.recording.buffered_writer import BufferedWriter
 from otel_witness.recording.events import Activity, Call, ModelCall
-from otel_witness.records.payload import Payload, decode_payload, encode_payload, parse_json
+from otel_witness.records.payload import Payload, decode_payload, encode_payload
 from otel_witness.settings import Settings
 
 if TYPE_CHECKING:
@@ -151,14 +151,6 @@ def for_sending(settings: Settings, activity: Activity, payload: Payload) -> byt
     """Encode and redact a payload that a server is to judge. This may raise anything."""
     data = encode_payload(payload)
     return data if settings.redact is None else _redact(settings.redact, data, payload, activity)
-
-
-def is_whole(encoded: bytes, name: str) -> bool:
-    """Return whether nothing of a payload's member was redacted or left out."""
-    if b'"redacted":' not in encoded and b'"unrecorded":' not in encoded:
-        return True
-    payload = parse_json(encoded)
-    return not any(name in payload.get(why, ()) for why in ("redacted", "unrecorded"))
 
 
 def unredacted(arguments: Any) -> bytes:

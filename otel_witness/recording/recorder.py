@@ -27,7 +27,7 @@ from otel_witness.recording.recent import remember
 from otel_witness.recording.resumption import RESUMED_BY, Resumptions
 from otel_witness.recording.transcripts import Transcripts
 from otel_witness.records.entries import MAX_INPUTS, Entry, RecordRef
-from otel_witness.records.payload import Payload
+from otel_witness.records.payload import Payload, is_whole
 from otel_witness.records.schema import Event, Record, attestation, clear_text
 
 MAX_WAITING_HANDOFFS = 10_000
@@ -195,7 +195,7 @@ class Recorder:
         if call.incomplete and bound and contents.adds_arguments(encoded, call.input):
             record.arguments_bound = False
         if (self._redacts or call.redacted) and bound and self._keeps_content:
-            record.arguments_bound = contents.is_whole(encoded, "arguments")
+            record.arguments_bound = is_whole(encoded, "arguments")
             if not record.arguments_bound:
                 call.recorded = contents.unredacted(call.input)
         ref = call.ref = call.newest = RecordRef()
@@ -363,7 +363,7 @@ class Recorder:
 
     def _binding(self, secret: bytes, state: Any, encoded: bytes) -> str:
         """Return a binding. It leaves out a redacted state, or guesses could be tested on it."""
-        is_hidden = self.settings.redact is not None and not contents.is_whole(encoded, "state")
+        is_hidden = self.settings.redact is not None and not is_whole(encoded, "state")
         return tokens.binding(secret, UNSET if is_hidden else state)
 
     def _send_for(self, call: Call) -> None:

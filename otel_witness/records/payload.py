@@ -84,6 +84,22 @@ def parse_json(text: str | bytes) -> Any:
         return json.loads(text)
 
 
+def mentions(data: bytes, *members: str) -> bool:
+    """Return whether an encoded payload may have one of these members, at any depth."""
+    for name in members:  # noqa: SIM110 (`any` takes twice as long)
+        if f'"{name}"'.encode() in data:
+            return True
+    return False
+
+
+def is_whole(data: bytes, name: str) -> bool:
+    """Return whether nothing of an encoded payload's member was redacted or left out."""
+    if b'"redacted":' not in data and b'"unrecorded":' not in data:
+        return True
+    payload = parse_json(data)
+    return not any(name in payload.get(why, ()) for why in ("redacted", "unrecorded"))
+
+
 def decode_payload(data: bytes, restorers: Restorers = RESTORERS) -> Payload:
     """Return the values that were stored: tuples and sets as lists, and objects as dicts.
 
@@ -98,3 +114,18 @@ def decode_payload(data: bytes, restorers: Restorers = RESTORERS) -> Payload:
         pass_interruption(error)
         raise EvidenceError(f"the payload cannot be decoded ({error})") from None
     return payload
+
+
+def as_stored(data: bytes) -> bytes:
+    """Spell another encoder's JSON as a vault holds it. Raises ValueError or EvidenceError."""
+    if not data.startswith(b"{"):
+        raise ValueError("the payload is not an object")
+    if b"\n" in data or b"\r" in data:  # only ever between two tokens
+        data = data.replace(b"\n", b" ").replace(b"\r", b" ")
+    if data[1] in b" \t":
+        data = b"{" + data[1:].lstrip()
+    if not data.isascii():
+        data.decode()
+    if b"$types" in data or b"\\u" in data:
+        decode_payload(data)
+    return data

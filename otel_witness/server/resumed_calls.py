@@ -21,7 +21,14 @@ from otel_witness.recording.events import Call
 from otel_witness.recording.outcomes import awaits_retry
 from otel_witness.recording.resumption import RESUMED_BY, Resumptions, approval_by, other_user
 from otel_witness.records.entries import Entry, RecordRef
-from otel_witness.records.payload import TYPES, Payload, decode_payload, encode_payload, parse_json
+from otel_witness.records.payload import (
+    TYPES,
+    Payload,
+    decode_payload,
+    encode_payload,
+    mentions,
+    parse_json,
+)
 from otel_witness.records.schema import Event
 from otel_witness.server.senders import Senders
 
@@ -133,7 +140,7 @@ def give_back(resumptions: Resumptions | None, service: str, calls: Iterable[Cal
 
 def _take_resumer(entry: Entry) -> str | None:
     """Take out who resumed a run whose framework goes on naming its first user."""
-    if entry.record.event != Event.POST_TOOL_USE or RESUMED_BY.encode() not in entry.payload:
+    if entry.record.event != Event.POST_TOOL_USE or not mentions(entry.payload, RESUMED_BY):
         return None
     if (by := (rest := parse_json(entry.payload)).pop(RESUMED_BY, None)) is None:
         return None

@@ -7,15 +7,15 @@ import msgspec
 from otel_witness.api.events import SentEvent
 from otel_witness.api.verdicts import CallFacts
 from otel_witness.recording import tokens
-from otel_witness.recording.contents import is_whole, kept_members
-from otel_witness.records.payload import Payload, decode_payload, encode_payload
+from otel_witness.recording.contents import kept_members
+from otel_witness.recording.recent import remember
+from otel_witness.records.payload import Payload, decode_payload, encode_payload, is_whole, mentions
 from otel_witness.records.schema import PROCESS_EVENTS, Event
 from otel_witness.settings import Settings
 
 _FLAGS = ("record_content", "record_output", "record_messages")
 _MESSAGES = ("system", "tools", "messages", "output", "same_as")
 _OF_A_TOOL = (Event.SUBAGENT_START, Event.HANDOFF_SENT, Event.HANDOFF_RECEIVED)
-_MAX_TRACES = 4096
 
 
 def keeps_all(settings: Settings) -> bool:
@@ -53,7 +53,7 @@ class SentContent:
         """
         if (redactor := self._settings.redact) is not None and redactor.has_paths:
             quoting = [bytes(one.payload) for one in events if one.event != Event.POLICY]
-            if any(b'"error"' in one or b'"comment"' in one for one in quoting):
+            if any(mentions(one, "error", "comment") for one in quoting):
                 self.reduce(list(map(_as_event, calls)))  # another replica may have stored them
         self.reduce(events)
 
@@ -85,12 +85,10 @@ class SentContent:
     def _redact(self, event: SentEvent, data: bytes) -> bytes:
         if (redactor := self._settings.redact) is None:
             return data
-        is_cut = b'"possibly_cut"' in data or event.event in (Event.EVALUATION, Event.APPROVAL)
+        is_cut = mentions(data, "possibly_cut") or event.event in (Event.EVALUATION, Event.APPROVAL)
         if not redactor.has_paths:
             return redactor.redact(data, cut=is_cut)
-        quoted = self._quoted[event.trace_id] = self._quoted.pop(event.trace_id, {})
-        if len(self._quoted) > _MAX_TRACES:
-            del self._quoted[next(iter(self._quoted))]
+        quoted = remember(self._quoted, event.trace_id, self._quoted.get(event.trace_id, {}))
         redactor.note_call(event.call_id, event.tool)
         is_own = event.tool is not None or event.decision is not None
         paths = redactor.paths_in_record(event.tool, is_own=is_own)

@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from otel_witness.api.events import SENT_EVENTS, SHARED_FIELDS, Batch, Receipt, Run, SentEvent
 from otel_witness.errors import EvidenceError
 from otel_witness.records.entries import Entry, RecordRef, gap
-from otel_witness.records.payload import decode_payload
+from otel_witness.records.payload import as_stored, decode_payload
 from otel_witness.records.schema import DECISION_EVENTS, MAX_LINE_BYTES, Event, Record
 from otel_witness.server.resumed_calls import ResumedCalls
 from otel_witness.server.senders import VERDICTS, Sender, Senders, verdict_mark
@@ -49,17 +49,7 @@ def _read(raw: msgspec.Raw) -> SentEvent:
     if event.payload_text is not None:
         payload, event.payload_text = event.payload_text.strip().encode(), None
         decode_payload(payload)  # nothing has checked that it is JSON
-    if not payload.startswith(b"{"):
-        raise ValueError("the payload is not an object")
-    if b"\n" in payload or b"\r" in payload:  # only ever between two tokens
-        payload = payload.replace(b"\n", b" ").replace(b"\r", b" ")
-    if payload[1] in b" \t":
-        payload = b"{" + payload[1:].lstrip()
-    if not payload.isascii():
-        payload.decode()
-    if b"$types" in payload or b"\\u" in payload:
-        decode_payload(payload)
-    event.payload = msgspec.Raw(payload)
+    event.payload = msgspec.Raw(as_stored(payload))
     return event
 
 

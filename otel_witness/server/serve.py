@@ -1,19 +1,17 @@
 """Runs the server until it is told to stop."""
 
 import asyncio
-import fcntl
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AsyncExitStack, closing, contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack, closing
 from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from otel_witness import files, listening
+from otel_witness import listening
 from otel_witness.addresses import Address
 from otel_witness.extras import require
-from otel_witness.log.layout import Home, serving_lock_file
+from otel_witness.log.servers import may_be_served, serving
 from otel_witness.maintenance.notes import login_name
 from otel_witness.runtime import Runtime
 from otel_witness.server import (
@@ -75,7 +73,7 @@ def serve(
     _add_what_the_console_calls(app, announce)
     console_route.add_to(app, site, provider)
     app[api.REFUSALS][HTTP_PATH] = refuse_hook
-    with closing(assembler), _serving(assembler.settings.store) as is_last:
+    with closing(assembler), serving(assembler.settings.store) as is_last:
         asyncio.run(_listen(receiver, app, access, http, grpc, say))
         receiver.losses.record(everything=True)
         if is_last() and not keep_held:
@@ -97,7 +95,7 @@ def serve_console(
     _add_what_the_console_calls(app, lambda *_: None)
     console_route.add_to(app, site, link=link)
     # Only the first to find a failure announces it, so a store with a server is left to that.
-    verify = isinstance(store := settings.store, Path) and not serving_lock_file(store).exists()
+    verify = not may_be_served(settings.store)
 
     async def listen() -> None:
         with listening.bind(address) as listener:
@@ -105,30 +103,6 @@ def serve_console(
                 say(f"http://{address._replace(port=listener.getsockname()[1])}{link.path}")
 
     asyncio.run(listen())
-
-
-@contextmanager
-def _serving(store: Home) -> Iterator[Callable[[], bool]]:
-    """Give a function that says, at a stop, whether no other server goes on with held spans.
-
-    With a database one always may, even if it has yet to start.
-    """
-    if not isinstance(store, Path):
-        yield lambda: False
-        return
-
-    def is_last() -> bool:
-        fcntl.flock(serving, fcntl.LOCK_UN)
-        try:
-            fcntl.flock(serving, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
-    files.make_private_folder((lock_file := serving_lock_file(store)).parent)
-    with open(lock_file, "wb") as serving:
-        fcntl.flock(serving, fcntl.LOCK_SH)
-        yield is_last
 
 
 async def _listen(

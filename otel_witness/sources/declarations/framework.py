@@ -37,6 +37,12 @@ class Framework(NamedTuple):
     without an object of which the hooked part cannot be used."""
     is_use: Callable[[Any], bool] = lambda made: True
     """Whether one such object could use it."""
+    drops_providers_calls: bool = False
+    """It drops what a provider's own tools did, so that only the wire has it."""
+    as_provider: str | None = None
+    """The name of its own that its spans give in place of the model's provider."""
+    no_call_id: str | None = None
+    """What its spans give as the id of a call that has none."""
     is_model_sdk: bool = False
     """It calls models, and leaves the loop to the program."""
     is_engine: bool = False

@@ -3,7 +3,6 @@
 import json
 import time
 from hashlib import sha256
-from pathlib import Path
 
 import msgspec
 
@@ -40,7 +39,7 @@ class ToolDigests:
         self._settings, self._service = settings, service
         self._file = known_tools_file(settings.home, f"{service}\0{identity}")
         self._server = sha256(identity.encode(errors="surrogateescape")).hexdigest()[:32]
-        self._is_local = settings.server is None and isinstance(settings.store, Path)
+        self._is_local = settings.server is None and settings.database is None
 
     def load(self) -> Digests:
         try:

@@ -18,8 +18,7 @@ _ON_THE_WAY = (
     *("ddtrace.", "openinference.", "opentelemetry.", "otel_witness."),
 )
 """The starts of the modules that only pass a request on."""
-_BLIND = frozenset({"agno", "strands"})
-"""Frameworks that drop what a provider's own tools did, so that only the wire has it."""
+_BLIND = frozenset(one.name for one in FRAMEWORKS if one.drops_providers_calls)
 
 
 class Owner(NamedTuple):

@@ -7,14 +7,13 @@ are. When more spans come, the outlines are replayed with them, and bring back t
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from otel_witness.errors import EvidenceError
 from otel_witness.keys.signers import Signer
-from otel_witness.log.layout import Home, JournalDir
+from otel_witness.log.layout import Home, JournalDir, is_database
 from otel_witness.log.reader import LogReader, Payloads
 from otel_witness.records.entries import Entry, RecordRef, mark_stored
 from otel_witness.records.lines import start_of
@@ -60,7 +59,7 @@ class JournalReader:
 
     def __init__(self, home: Home, signers: Callable[[], Sequence[Signer]]) -> None:
         self._home, self._signers = home, signers
-        self.checks = not isinstance(home, Path)
+        self.checks = is_database(home)
         """Whether it gives only lines that a holder of the key wrote."""
         self._logs: dict[str, LogReader] = {}
         self._vaults: dict[str, Payloads | None] = {}

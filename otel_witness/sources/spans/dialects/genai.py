@@ -7,6 +7,7 @@ from otel_witness.recording.events import Activity, Agent, Call, Memory
 from otel_witness.recording.outcomes import REFUSED_INSIDE, fail, outcome_of
 from otel_witness.recording.requests import note_unnamed_handoff
 from otel_witness.records.schema import OUTCOMES, Outcome
+from otel_witness.sources.declarations.catalog import FRAMEWORKS
 from otel_witness.sources.spans.dialects import names
 from otel_witness.sources.spans.dialects.base import mappings, set_input, set_result, structured
 from otel_witness.sources.spans.dialects.names import (
@@ -33,6 +34,7 @@ _WHOSE = frozenset({*USER_IDS, CONVERSATION_ID, "session.id"})
 _RAISED = re.compile(r"^[\w.<>]+(?=:|$)", re.MULTILINE)
 """The class in a traceback's last line."""
 _TRACEBACK_END = 100_000
+_NO_CALL_ID = tuple(one.no_call_id for one in FRAMEWORKS if one.no_call_id)
 
 NAMES = (
     "execute_tool",
@@ -71,7 +73,7 @@ def fill(activity: Activity, span: Span) -> None:
     if type(activity) is Call:
         if activity.name is None:
             activity.name = get(TOOL_NAME)
-        if activity.call_id is None and (call_id := get(CALL_ID)) != "<not specified>":  # as in ADK
+        if activity.call_id is None and (call_id := get(CALL_ID)) not in _NO_CALL_ID:
             activity.call_id = call_id
         if AGENT_NAME in attributes and activity.agent is None:
             activity.agent = attributes[AGENT_NAME]

@@ -8,6 +8,7 @@ from otel_witness.recording import messages
 from otel_witness.recording.events import Message, ModelCall, Prompt
 from otel_witness.recording.model_calls import counted
 from otel_witness.records.schema import clear_text
+from otel_witness.sources.declarations.catalog import FRAMEWORKS
 from otel_witness.sources.spans.dialects import names
 from otel_witness.sources.spans.dialects.base import mappings, structured
 from otel_witness.sources.spans.dialects.contents import read_messages
@@ -34,7 +35,7 @@ _PROVIDERS = {
     **dict.fromkeys(("vertex_ai", "vertexai", "google_vertexai"), "gcp.vertex_ai"),
     **dict.fromkeys(("aws", "amazon-bedrock", "amazon_bedrock"), "aws.bedrock"),
     **dict.fromkeys(("openai.chat", "openai.responses", "openai.completion"), "openai"),
-    **dict.fromkeys(("strands-agents", "langchain", "gcp.vertex.agent"), None),  # frameworks
+    **{one.as_provider: None for one in FRAMEWORKS if one.as_provider},
     "anthropic.messages": "anthropic",
     "az.ai.openai": "azure.ai.openai",
     "az.ai.inference": "azure.ai.inference",
