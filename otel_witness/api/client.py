@@ -90,6 +90,15 @@ class Server:
             raise self._failed(connection, error) from None
         return bytes(answer)
 
+    def ask(self, method: str, path: str, kind: Any, body: Any = None, timeout: float = 60) -> Any:
+        """Do as `request` does, and return the answer as a message of one kind."""
+        answer = self.request(method, path, body, timeout=timeout)
+        try:
+            return msgspec.json.decode(answer, type=kind)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            pass_interruption(error)
+            raise Refused(f"{self.url} is not an otel-witness server", 200) from None
+
     def stream(
         self, method: str, path: str, body: Any = None, *, timeout: float
     ) -> Iterator[bytes]:

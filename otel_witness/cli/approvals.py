@@ -3,24 +3,19 @@
 import getpass
 import json
 import re
-from typing import Any
 
 import click
 import msgspec
 
 from otel_witness.api.approvals import NOT_WAITING, PATH, Pending, PendingList, Reply, Standing
 from otel_witness.api.client import Server
-from otel_witness.cli.common import clock, home_option, json_option, plain, print_json
+from otel_witness.cli.common import clock, home_option, json_option, plain, print_json, print_result
 from otel_witness.errors import UsageError
 from otel_witness.guard.approval_store import Approvals
 from otel_witness.maintenance.access import record_access
 from otel_witness.maintenance.approvers import why_not
 from otel_witness.maintenance.notes import make_note
 from otel_witness.settings import Settings, read_settings
-
-
-def _ask(server: str, method: str, path: str, kind: Any, body: Any = None) -> Any:
-    return msgspec.json.decode(Server(server).request(method, path, body, timeout=60), type=kind)
 
 
 def _id(_context: object, _parameter: object, given: str) -> str:
@@ -51,13 +46,10 @@ def command() -> None:
 def list_(as_json: bool) -> None:
     """List the calls that wait, oldest first."""
     if (settings := read_settings()).server:
-        found = _ask(settings.server, "GET", PATH, PendingList)
+        found = Server(settings.server).ask("GET", PATH, PendingList)
     else:
         found = PendingList(Approvals(settings.store, settings.key).listed())
-    if as_json:
-        print_json(msgspec.json.decode(msgspec.json.encode(found)))
-    else:
-        click.echo("\n".join(map(_describe, found.approvals)) or "No call is waiting.")
+    print_result(as_json, found, [*map(_describe, found.approvals)] or ["No call is waiting."])
 
 
 @command.command("show")
@@ -67,7 +59,7 @@ def list_(as_json: bool) -> None:
 def show(name: str, as_json: bool) -> None:
     """Show a call's user and arguments. This leaves an access record."""
     if (settings := read_settings()).server:
-        pending = _ask(settings.server, "GET", f"{PATH}/{name}", Pending)
+        pending = Server(settings.server).ask("GET", f"{PATH}/{name}", Pending)
     else:
         pending = _find(settings, name)
         record_access(settings, "read", pending.service, make_note(None, None), {"approval": name})
@@ -81,7 +73,7 @@ def show(name: str, as_json: bool) -> None:
 
 def _answer(name: str, reply: Reply) -> None:
     if (settings := read_settings()).server:
-        _ask(settings.server, "POST", f"{PATH}/{name}", Standing, reply)
+        Server(settings.server).ask("POST", f"{PATH}/{name}", Standing, reply)
     elif why := why_not(by := getpass.getuser(), _find(settings, name)):
         raise UsageError(why)
     elif Approvals(settings.store, settings.key).answer(name, reply, by) is None:

@@ -3,10 +3,11 @@
 import signal
 import sys
 import threading
+from collections.abc import Iterator
 
 import click
 
-from otel_witness.cli.common import home_option, json_option, plain, print_json, warn
+from otel_witness.cli.common import home_option, json_option, print_result, warn
 from otel_witness.errors import StorageError
 from otel_witness.log.layout import journals_in
 from otel_witness.log.own import journals_at
@@ -39,7 +40,7 @@ def command(
     home, vault_url = find_store(), vault_to if vault_to is not None else url if vault else None
     if every is None:
         results = archive(url, journals_at(path, home), vault_url)
-        _print(results, as_json)
+        print_result(as_json, {"journals": results}, _lines(results))
         sys.exit(any(result.problem for result in results))
     stop = threading.Event()
     for number in signal.SIGINT, signal.SIGTERM:
@@ -58,7 +59,7 @@ def command(
                 for one in results
                 if one.files or one.problem or one.unsigned > before.get(one.journal, 0)
             ]:
-                _print(news, as_json)
+                print_result(as_json, {"journals": news}, _lines(news))
         except (StorageError, OSError) as error:
             if last:
                 raise
@@ -66,15 +67,13 @@ def command(
         stop.wait(every)
 
 
-def _print(results: list[Archived], as_json: bool) -> None:
-    if as_json:
-        print_json({"journals": results})
-    for result in () if as_json else results:
+def _lines(results: list[Archived]) -> Iterator[str]:
+    for result in results:
         done = f"{result.records:,} records archived, {result.files} file(s) uploaded"
         outcome = f"not archived, because {result.problem}" if result.problem else done
-        click.echo(plain(f"{result.journal}: {outcome}"))
+        yield f"{result.journal}: {outcome}"
         if result.unsigned:
-            click.echo(
+            yield (
                 f"  Left out: {result.unsigned:,} record(s) that are not signed yet. "
                 "Run `otel-witness seal`, then this again."
             )

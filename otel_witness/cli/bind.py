@@ -6,7 +6,12 @@ from typing import Any
 
 import click
 
-from otel_witness.cli.common import home_option, json_option, plain, print_json, progress
+from otel_witness.cli.common import (
+    home_option,
+    json_option,
+    print_result,
+    progress,
+)
 from otel_witness.cli.verify import MEANINGS, worker_pool
 from otel_witness.exports.handoffs.bind import Binding, bind
 from otel_witness.exports.handoffs.pairs import SIDES, Basis, OneEnd
@@ -46,11 +51,7 @@ def command(a: str, b: str, as_json: bool, **options: Any) -> None:
     """
     with worker_pool() as workers, progress("Verifying records") as advance:
         found = bind(a, b, progress=advance, workers=workers, **options)
-    if as_json:
-        print_json(found)
-    else:
-        for line in _lines(found):
-            click.echo(plain(line))
+    print_result(as_json, found, _lines(found))
     sys.exit(found.exit_code)
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
@@ -103,6 +103,15 @@ def print_json(value: Any) -> None:
     import msgspec
 
     click.echo(plain_json(msgspec.json.encode(value)))
+
+
+def print_result(as_json: bool, value: Any, lines: Iterable[str]) -> None:
+    """Print a command's result as JSON, or else the lines that describe it, escaped."""
+    if as_json:
+        print_json(value)
+    else:
+        for line in lines:
+            click.echo(plain(line))
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import click
 
-from otel_witness.cli.common import home_option, json_option, plain, print_json
+from otel_witness.cli.common import home_option, json_option, print_result
 from otel_witness.cli.hold import old_key_option
 from otel_witness.maintenance.move import import_home
 
@@ -24,10 +24,7 @@ def import_(source: str, keys: tuple[str, ...], as_json: bool) -> None:
     It checks them first. Run it again to finish a move that was cut off.
     """
     done = import_home(source, keys=keys)
-    if as_json:
-        print_json(done)
-        return
     lines = [f"{name}: {size:,} records moved" for name, size in done.journals.items()]
     lines += [f"{note}." for note in done.notes]
     lines += [f"A copy stays in {done.kept}. Delete it soon, as `forget` cannot erase there."]
-    click.echo("\n".join(map(plain, lines)))
+    print_result(as_json, done, lines)

@@ -5,7 +5,14 @@ from typing import Any
 
 import click
 
-from otel_witness.cli.common import Decorated, clock, home_option, json_option, plain, print_json
+from otel_witness.cli.common import (
+    Decorated,
+    clock,
+    home_option,
+    json_option,
+    plain,
+    print_result,
+)
 from otel_witness.cli.times import Cutoff
 from otel_witness.log.archives import known_archives
 from otel_witness.log.stores import find_store
@@ -38,10 +45,7 @@ def command() -> None:
 def add(as_json: bool, **options: Any) -> None:
     """Hold a user's records, a conversation's, or those of a period, including later ones."""
     hold = add_hold(**options)
-    if as_json:
-        print_json(hold)
-    else:
-        click.echo(_describe(hold))
+    print_result(as_json, hold, [_describe(hold)])
 
 
 @command.command("list")
@@ -56,11 +60,8 @@ def list_(url: str | None, keys: tuple[str, ...], as_json: bool) -> None:
     """
     holds = list_holds(url, keys=keys)
     unread = [] if url or find_remote(None, None) else list(known_archives(find_store()))
-    if as_json:
-        print_json({"holds": holds})
-    else:
-        none = "This home has no hold in force." if unread else "No hold is in force."
-        click.echo("\n".join(map(_describe, holds)) or none)
+    none = "This home has no hold in force." if unread else "No hold is in force."
+    print_result(as_json, {"holds": holds}, [*map(_describe, holds)] or [none])
     for address in unread:
         hint = f"Other homes' holds in its archive apply too: see `hold list {address}`"
         click.echo(plain(f"Only this home was read. {hint}"), err=True)
@@ -79,7 +80,7 @@ def release(hold_id: str, by: str | None, reason: str | None) -> None:
 
 def _describe(hold: Hold) -> str:
     if not hold.is_readable:
-        return plain(f"{hold.id}  cannot be read, so nothing can be erased or pruned")
+        return f"{hold.id}  cannot be read, so nothing can be erased or pruned"
     parts = [
         hold.user and f"user {hold.user}",
         hold.conversation and f"conversation {hold.conversation}",
@@ -88,4 +89,4 @@ def _describe(hold: Hold) -> str:
         f"added by {hold.by} at {clock(hold.added_us)} UTC",
     ]
     why = f": {hold.reason}" if hold.reason else ""
-    return plain(f"{hold.id}  {', '.join(part for part in parts if part)}{why}")
+    return f"{hold.id}  {', '.join(part for part in parts if part)}{why}"

@@ -2,7 +2,7 @@
 
 import click
 
-from otel_witness.cli.common import home_option, json_option, print_json
+from otel_witness.cli.common import home_option, json_option, print_result
 from otel_witness.log import index_tables
 from otel_witness.log.own import journals_at
 from otel_witness.log.stores import find_store
@@ -24,7 +24,4 @@ def command(rebuild: bool, as_json: bool) -> None:
         index_tables.delete(home)
     with workers.allowed():
         count = extend_index(home)
-    if as_json:
-        print_json({"indexed": count})
-    else:
-        click.echo(f"{count:,} record(s) newly indexed")
+    print_result(as_json, {"indexed": count}, [f"{count:,} record(s) newly indexed"])

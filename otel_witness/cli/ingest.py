@@ -10,7 +10,7 @@ import click
 from otel_witness.cli.common import (
     home_option,
     json_option,
-    print_json,
+    print_result,
     progress,
     redact_option,
     warn,
@@ -83,12 +83,10 @@ def command(
         warn(f"{ingest.problems - _MOST_NAMED} more problem(s) are not shown")
     if totals.agent_spans and not (totals.records or totals.repeated_spans):
         warn("there are no agent spans to record: none is a tool call, an agent or a memory")
-    if as_json:
-        print_json(asdict(totals) | {"problems": ingest.problems})
-    else:
-        repeated = totals.repeated_spans
-        again = f" {repeated:,} span(s) had been seen before." if repeated else ""
-        added = f"{totals.calls:,} tool call(s) in {totals.records:,} new record(s)"
-        click.echo(f"Read {totals.spans:,} span(s), and recorded {added}.{again}")
+    repeated = totals.repeated_spans
+    again = f" {repeated:,} span(s) had been seen before." if repeated else ""
+    added = f"{totals.calls:,} tool call(s) in {totals.records:,} new record(s)"
+    summary = f"Read {totals.spans:,} span(s), and recorded {added}.{again}"
+    print_result(as_json, asdict(totals) | {"problems": ingest.problems}, [summary])
     if ingest.problems:
         sys.exit(2)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from otel_witness.cli.common import home_option, json_option, plain, print_json, warn
+from otel_witness.cli.common import home_option, json_option, print_result, warn
 from otel_witness.cli.times import Cutoff
 from otel_witness.errors import EvidenceError, StorageError, UsageError
 from otel_witness.keys.signers import (
@@ -46,10 +46,7 @@ def show(journal: str | None, as_json: bool) -> None:
     """
     home = find_store()
     vkeys = [_journal_key(home, journal)] if journal else _home_keys(home)
-    if as_json:
-        print_json({"key": vkeys[0], "keys": vkeys})
-    else:
-        click.echo("\n".join(map(plain, vkeys)))
+    print_result(as_json, {"key": vkeys[0], "keys": vkeys}, vkeys)
 
 
 def _home_keys(home: Home) -> list[str]:
@@ -105,14 +102,11 @@ def rotate(new_key: str | None, old_key: str | None, finish: bool, as_json: bool
     if new_key and finish:
         raise click.UsageError("--finish keeps the current key, so it takes no --new-key")
     done = rotate(new_key=new_key, old_key=old_key, finish=finish)
-    if as_json:
-        print_json(done)
-    else:
-        _describe(done)
+    print_result(as_json, done, _describe(done))
     sys.exit(bool(done.left))
 
 
-def _describe(done: "Rotation") -> None:
+def _describe(done: "Rotation") -> list[str]:
     folder = key_file(find_store()).parent
     lines = ["Finished a rotation that had been cut off."] if done.resumed else []
     lines += [f"{old}: ended, and goes on in {new}" for old, new in done.successors.items()]
@@ -135,7 +129,7 @@ def _describe(done: "Rotation") -> None:
             "Then run `key rotate --finish --old-key OLD`."
         )
         lines += [f"Set it to {done.uri}"] if done.uri else []
-    click.echo("\n".join(map(plain, lines)))
+    return lines
 
 
 @command.command("revoke")
@@ -172,13 +166,12 @@ def revoke(
         except (UsageError, StorageError) as error:  # the statement stands, and must be shown
             unrotated = str(error)
     file = revocation_file(home, revocation)
-    if as_json:
-        found = {"key": str(revocation.key), "time": revocation.time, "file": str(file)}
-        print_json(found | {"rotation": rotation})
-    else:
-        click.echo(f"Revoked {revocation.key} as of {moment(revocation.time)}.")
-        click.echo(plain(f"Send {out or file} to your auditors, for `verify --revocation`."))
-        if rotation is not None:
-            _describe(rotation)
+    found = {"key": str(revocation.key), "time": revocation.time, "file": str(file)}
+    lines = [
+        f"Revoked {revocation.key} as of {moment(revocation.time)}.",
+        f"Send {out or file} to your auditors, for `verify --revocation`.",
+        *([] if rotation is None else _describe(rotation)),
+    ]
+    print_result(as_json, found | {"rotation": rotation}, lines)
     if in_use and rotation is None:
         warn(f"the revoked key is still in use. Run `key rotate --new-key`: {unrotated}")

@@ -8,7 +8,15 @@ from typing import Any
 
 import click
 
-from otel_witness.cli.common import clock, home_option, json_option, plain, print_json, warn
+from otel_witness.cli.common import (
+    clock,
+    home_option,
+    json_option,
+    plain,
+    print_json,
+    print_result,
+    warn,
+)
 from otel_witness.guard import reloading
 from otel_witness.guard.rules import STARTER, load_rules
 from otel_witness.home import find_home
@@ -42,11 +50,8 @@ def starter() -> None:
 def check(file: Path, as_json: bool) -> None:
     """Check FILE, and print the digest that evaluations will name it by."""
     rules = load_rules(file)
-    if as_json:
-        names = [rule.name for rule in rules.rules]
-        print_json({"policy": rules.digest, "rules": names})
-    else:
-        click.echo(f"{len(rules.rules)} rule(s), policy {rules.digest}")
+    found = {"policy": rules.digest, "rules": [rule.name for rule in rules.rules]}
+    print_result(as_json, found, [f"{len(rules.rules)} rule(s), policy {rules.digest}"])
 
 
 @command.command()

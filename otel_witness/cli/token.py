@@ -8,18 +8,11 @@ import msgspec
 
 from otel_witness.api.client import Server
 from otel_witness.api.tokens import PATH, ROLES, CreatedToken, NewToken, Token, TokenList
-from otel_witness.cli.common import clock, home_option, json_option, plain, print_json
+from otel_witness.cli.common import clock, home_option, json_option, print_result
 from otel_witness.errors import UsageError
 from otel_witness.maintenance.notes import make_note
 from otel_witness.server.tokens import SHAPE, Tokens
-from otel_witness.settings import Settings, read_settings
-
-_SECONDS = 60
-
-
-def _ask(settings: Settings, method: str, path: str, kind: Any, body: Any = None) -> Any:
-    answer = Server(settings.server or "").request(method, path, body, timeout=_SECONDS)
-    return msgspec.json.decode(answer, type=kind)
+from otel_witness.settings import read_settings
 
 
 @click.group("token")
@@ -40,10 +33,10 @@ def create(as_json: bool, **options: Any) -> None:
     except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(f"the token's service or name will not do: {error}") from None
     if settings.server:
-        created = _ask(settings, "POST", PATH, CreatedToken, new)
+        created = Server(settings.server).ask("POST", PATH, CreatedToken, new)
     else:
         created = Tokens(settings).create(new, make_note(None, None))
-    print_json(created) if as_json else click.echo(created.token)
+    print_result(as_json, created, [created.token])
 
 
 @command.command("list")
@@ -52,13 +45,10 @@ def create(as_json: bool, **options: Any) -> None:
 def list_(as_json: bool) -> None:
     """List the tokens, oldest first."""
     if (settings := read_settings()).server:
-        found = _ask(settings, "GET", PATH, TokenList)
+        found = Server(settings.server).ask("GET", PATH, TokenList)
     else:
         found = TokenList(Tokens(settings).listed())
-    if as_json:
-        print_json(found)
-    else:
-        click.echo("\n".join(map(_describe, found.tokens)) or "There is no token.")
+    print_result(as_json, found, [*map(_describe, found.tokens)] or ["There is no token."])
 
 
 @command.command("revoke")
@@ -70,7 +60,7 @@ def revoke(given: str) -> None:
     if not re.fullmatch("[0-9a-f]{12}", name):  # it may be a secret, so it is not repeated
         raise UsageError("that is not a token's id: `token list` shows them")
     if (settings := read_settings()).server:
-        _ask(settings, "DELETE", f"{PATH}/{name}", Token)
+        Server(settings.server).ask("DELETE", f"{PATH}/{name}", Token)
     elif Tokens(settings).revoke(name, make_note(None, None)) is None:
         raise UsageError(f"no token has the id {name}")
     click.echo(f"Revoked {name}.")
@@ -83,4 +73,4 @@ def _describe(token: Token) -> str:
         f"made {clock(token.created_us)} UTC",
         token.revoked_us and f"REVOKED {clock(token.revoked_us)} UTC",
     ]
-    return plain(f"{token.id}  {token.role:7}  {', '.join(str(one) for one in parts if one)}")
+    return f"{token.id}  {token.role:7}  {', '.join(str(one) for one in parts if one)}"

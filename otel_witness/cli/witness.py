@@ -6,7 +6,7 @@ from contextlib import closing
 import click
 
 from otel_witness.addresses import Address
-from otel_witness.cli.common import home_option, json_option, plain, print_json
+from otel_witness.cli.common import home_option, json_option, plain, print_json, print_result
 from otel_witness.errors import UsageError
 from otel_witness.extras import require
 from otel_witness.home import find_home
@@ -99,10 +99,7 @@ def key(name: str | None, algorithm: str, as_json: bool) -> None:
 
     with closing(WitnessStore(find_home(), name)) as store:
         vkey = str(store.cosigners[algorithm != "ed25519"].key)
-    if as_json:
-        print_json({"key": vkey})
-    else:
-        click.echo(vkey)
+    print_result(as_json, {"key": vkey}, [vkey])
 
 
 @command.command("serve")

@@ -93,9 +93,9 @@ class ServerRules:
         """Find out whether there are rules. This counts as the agent's one wait in an outage."""
         outages, began = self._outages, time.monotonic()
         try:
-            answer = self.server.request("GET", verdicts.RULES_PATH, timeout=limits.PATIENCE)
-            self.learn(msgspec.json.decode(answer, type=RulesInForce).rules)
-        except (WitnessError, ValueError, msgspec.DecodeError) as error:
+            path = verdicts.RULES_PATH
+            self.learn(self.server.ask("GET", path, RulesInForce, None, limits.PATIENCE).rules)
+        except (WitnessError, ValueError) as error:
             pass_interruption(error)
             if isinstance(error, Unavailable):
                 outages.failed(began, error)

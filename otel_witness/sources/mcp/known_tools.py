@@ -63,5 +63,4 @@ class ToolDigests:
             return exchange(open_state(settings.store, KIND, settings.key), given).digests or {}
         from otel_witness.api.client import Server
 
-        answer = Server(settings.server).request("POST", PATH, given, timeout=_TIMEOUT)
-        return digests or msgspec.json.decode(answer, type=KnownTools).digests or {}
+        return Server(settings.server).ask("POST", PATH, KnownTools, given, _TIMEOUT).digests or {}
