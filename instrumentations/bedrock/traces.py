@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from msgspec import UNSET
 
 from otel_witness.interrupts import ignoring
+from otel_witness.recording.recent import remember
 from otel_witness.records.schema import Outcome
 from otel_witness.sources.python.calls import AgentRun, ToolCall
 from otel_witness.sources.python.handle import Handle, active_runtime
@@ -242,9 +243,7 @@ class Invocation:
             traced = self._take(lambda one: one.call.activity.name == calls[-1][0])
             agent = action.get("collaboratorName")
             self._end(traced or self._begin_call(agent, *calls[-1], call_id, None), "deferred")
-        _returned[call_id] = calls
-        if len(_returned) > MAX_RETURNED:
-            _returned.pop(next(iter(_returned)), None)
+        remember(_returned, call_id, calls, MAX_RETURNED)
         self.run.fail(None, "deferred")
         self._finished = True
 

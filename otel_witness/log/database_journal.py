@@ -25,7 +25,6 @@ from otel_witness.log.tree import store_tile
 from otel_witness.metrics import totals
 from otel_witness.records.entries import Entry
 from otel_witness.tlog.checkpoint import Checkpoint
-from otel_witness.tlog.merkle import leaf_hash
 
 _PATIENCE = 60.0
 _TAKE_TURN = """
@@ -148,9 +147,8 @@ class DatabaseJournal(Journal):
         size, leaf = self._known
         if size <= min((segments := Segments(self.dirs.public)).firsts, default=0):
             return
-        with suppress(EvidenceError):
-            if leaf_hash(next(segments.lines(size - 1, size))).hex() == leaf:
-                return
+        if segments.has(size - 1, bytes.fromhex(leaf)):
+            return
         found = self._database.rows("SELECT size FROM journals WHERE name = %s", [self.dirs.name])
         raise _Lost(max([1, *(size - now for (now,) in found)]))
 

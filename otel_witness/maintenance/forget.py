@@ -12,6 +12,7 @@ from itertools import islice
 
 import msgspec
 
+from otel_witness.api.evidence import ERASURES, ErasureRequest
 from otel_witness.errors import EvidenceError, JournalUnusable, StorageError, UsageError
 from otel_witness.home import StrPath
 from otel_witness.keys.signers import KeySource, Signer
@@ -42,8 +43,7 @@ from otel_witness.maintenance.erasure_state import StateErasure
 from otel_witness.maintenance.holds import publish
 from otel_witness.maintenance.index import IndexChange
 from otel_witness.maintenance.inventory import Copies, Inventory
-from otel_witness.maintenance.notes import cutoff_us, make_note, noted, without
-from otel_witness.maintenance.remote import forget_there
+from otel_witness.maintenance.notes import as_asked, cutoff_us, make_note, noted, without
 from otel_witness.query.records import Reader
 from otel_witness.query.remote import find_remote
 from otel_witness.records.payload import Payload
@@ -84,9 +84,12 @@ def forget(
     Raises EvidenceError, and erases nothing, if the home's legal holds cannot be read.
     """
     if remote := find_remote(path, home, keys):
-        return forget_there(
-            remote, Forgotten, seq, (user, conversation, before, where), by, reason, dry_run
-        )
+        asked = ErasureRequest(**as_asked(by, reason, user=user, conversation=conversation))
+        asked.seq = [seq] if isinstance(seq, int) else list(seq)
+        asked.before_us, asked.where, asked.dry_run = cutoff_us(before), where, dry_run
+        if asked.seq:  # a seq is of one journal, and not of a service
+            asked.journal, remote = remote.service, remote._replace(service=None)
+        return remote.ask(ERASURES, asked, Forgotten)
     condition = None
     if where is not None:
         from otel_witness.query.where import Where  # it needs an extra

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from otel_witness.api.evidence import HOLDS
+from otel_witness.api.evidence import HOLDS, HoldRequest, ReleaseRequest
 from otel_witness.errors import EvidenceError, StorageError, UsageError
 from otel_witness.keys.signers import KeySource, Signer
 from otel_witness.log.archives import Archive, is_url, known_archives, split_url
@@ -22,8 +22,7 @@ from otel_witness.log.reader import LogReader
 from otel_witness.log.signed_part import check_signed
 from otel_witness.log.stored_keys import own_signers
 from otel_witness.log.stores import Store, find_store
-from otel_witness.maintenance.notes import make_note, noted
-from otel_witness.maintenance.remote import hold_there, release_there
+from otel_witness.maintenance.notes import as_asked, make_note, noted
 from otel_witness.query.records import Reader
 from otel_witness.query.remote import find_remote
 from otel_witness.records import search
@@ -150,7 +149,9 @@ def add_hold(
     Raises StorageError if the hold is in force at home and an archive could not be told of it.
     """
     if remote := find_remote(None, home):
-        return hold_there(remote, Hold, (user, conversation, since, until), by, reason)
+        asked = HoldRequest(**as_asked(by, reason, user=user, conversation=conversation))
+        asked.since_us, asked.until_us = microseconds(since), microseconds(until)
+        return remote.ask(HOLDS, asked, Hold)
     if (user is not None) + (conversation is not None) + bool(since or until) != 1:
         raise UsageError("say what to hold in exactly one way: user, conversation or a period")
     hold = Hold(os.urandom(6).hex(), microseconds(datetime.now(UTC)) or 0, **make_note(by, reason))
@@ -170,7 +171,7 @@ def release_hold(
 ) -> None:
     """End a legal hold. Nothing is destroyed until `forget` or `prune` runs again."""
     if remote := find_remote(None, home):
-        release_there(remote, hold_id, by, reason)
+        remote.ask(HOLDS + "/release", ReleaseRequest(id=hold_id, **as_asked(by, reason)), dict)
         return
     name = hold_id.strip().lower()
     if name not in {hold.id for hold in list_holds(home=home)}:

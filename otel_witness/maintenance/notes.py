@@ -27,6 +27,13 @@ def make_note(by: str | None, reason: str | None) -> Payload:
     return {"by": by or login_name()} | ({"reason": reason} if reason else {})
 
 
+def as_asked(by: str | None, reason: str | None, **ids: object) -> dict[str, Any]:
+    """Give the fields with which a request to a server says why, and whom it is about."""
+    if by is not None:
+        raise UsageError("through a server, the token's name says who did it: leave out `by`")
+    return {"reason": reason} | {name: str(one) for name, one in ids.items() if one is not None}
+
+
 def login_name() -> str:
     try:
         return getpass.getuser()

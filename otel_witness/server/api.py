@@ -40,7 +40,9 @@ SMALL_BYTES = 1 << 20
 MAX_ARRIVING_BYTES = 256 << 20
 """Of all bodies that are being read."""
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}} | {n: {"Retry-After": "1"} for n in (429, 503)}
+STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}} | {
+    n: {"Retry-After": "1"} for n in (429, 503)
+}
 _CALLER: Any = web.RequestKey("caller", Caller) if hasattr(web, "RequestKey") else "caller"
 _arriving = 0
 
@@ -107,7 +109,7 @@ def _too_large(limit: int) -> ApiError:
 
 
 def answer(message: Any, status: int = 200) -> web.Response:
-    body, headers = msgspec.json.encode(message), _HEADERS.get(status)
+    body, headers = msgspec.json.encode(message), STATUS_HEADERS.get(status)
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 

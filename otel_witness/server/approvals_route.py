@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -10,13 +9,12 @@ from aiohttp import web
 
 from otel_witness.api.approvals import NOT_WAITING, PATH, Asking, Pending, PendingList, Reply
 from otel_witness.api.verdicts import CallFacts
-from otel_witness.errors import WitnessError
 from otel_witness.guard.approval_store import Approvals
 from otel_witness.guard.sent_calls import SentCall
 from otel_witness.maintenance.approvers import why_not
 from otel_witness.records.payload import encode_payload, parse_json
 from otel_witness.records.schema import Event
-from otel_witness.server import api
+from otel_witness.server import api, background
 from otel_witness.server.callers import BESIDE_STORE
 from otel_witness.server.intakes import Intakes
 from otel_witness.server.operations import Announce
@@ -37,15 +35,8 @@ def add_to(app: web.Application, announce: Announce) -> None:
 
 
 async def _sweeping(app: web.Application) -> AsyncIterator[None]:
-    async def sweep() -> None:
-        while True:
-            await asyncio.sleep(60)
-            with suppress(WitnessError):  # a request that needs the store reports it
-                await asyncio.to_thread(app[_STORE][0].sweep_if_due)
-
-    task = asyncio.create_task(sweep())
-    yield
-    task.cancel()
+    async with background.tasks(background.keep_sweeping(app[_STORE][0].sweep_if_due, 60, 60)):
+        yield
 
 
 def announce_request(announce: Announce, new: Pending) -> None:

@@ -1,9 +1,7 @@
 """Has heavy jobs done in other processes, where they hold up no event, and streams answers."""
 
 import asyncio
-import os
-import sys
-from asyncio.subprocess import PIPE, Process
+from asyncio.subprocess import Process
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -11,6 +9,8 @@ import msgspec
 from aiohttp import web
 
 from otel_witness.api.evidence import EvidenceRequest, Failure
+from otel_witness.server import background
+from otel_witness.server.api import PRIVATE_HEADERS
 from otel_witness.server.callers import ApiError, Caller
 from otel_witness.server.frames import Failed, Head, Job, Reply, decode_reply, frame
 
@@ -21,11 +21,8 @@ STALL_SECONDS = 300.0
 """How long a caller may leave an answer unread."""
 
 _IDLE_SECONDS, _LOOK_SECONDS = 60.0, 1.0
-_HEADERS = {
-    "Cache-Control": "no-store",
-    "Content-Disposition": "attachment",  # so that no report runs as a page of this server
-    "X-Content-Type-Options": "nosniff",
-}
+_HEADERS = PRIVATE_HEADERS | {"Content-Disposition": "attachment"}
+"""The last is so that no report runs as a page of this server."""
 
 
 class Workers:
@@ -116,13 +113,8 @@ class Workers:
         return await self._start()
 
     async def _start(self) -> Process:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        environment.pop("OTEL_WITNESS_SERVER", None)
-        command = sys.executable, "-P", "-m", "otel_witness.server.job_runner"
         try:
-            worker = await asyncio.create_subprocess_exec(
-                *command, stdin=PIPE, stdout=PIPE, env=environment, start_new_session=True
-            )
+            worker = await background.start_worker("job_runner")
         except OSError as error:
             raise ApiError(503, f"a worker cannot be started: {error.strerror}") from None
         self._all.add(worker)

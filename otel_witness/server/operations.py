@@ -2,19 +2,16 @@
 
 import asyncio
 import logging
-import os
-import sys
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from subprocess import PIPE
+from contextlib import AbstractAsyncContextManager, suppress
 
 import msgspec
 from aiohttp import web
 
 from otel_witness import metrics
 from otel_witness.metrics import Metric
-from otel_witness.server import api
+from otel_witness.server import api, background
 from otel_witness.server.intakes import Intakes
 from otel_witness.server.worker import Job, Round
 from otel_witness.settings import Settings
@@ -65,11 +62,7 @@ class _Worker:
             await asyncio.sleep(_RESTART_SECONDS)
 
     async def _run(self) -> int:
-        command = sys.executable, "-P", "-m", "otel_witness.server.worker"
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # as for a `python:` key
-        child = await asyncio.create_subprocess_exec(
-            *command, stdin=PIPE, stdout=PIPE, limit=_MAX_REPORT_BYTES, process_group=0, env=env
-        )
+        child = await background.start_worker("worker", limit=_MAX_REPORT_BYTES)
         assert child.stdin is not None and child.stdout is not None
         try:
             child.stdin.write(msgspec.json.encode(self._job) + b"\n")
@@ -97,19 +90,12 @@ class _Worker:
             self._announce(_sentence(journal, problem), event)
 
 
-@asynccontextmanager
-async def keep_indexed(settings: Settings, *, verify: bool = False) -> AsyncIterator[None]:
+def keep_indexed(settings: Settings, *, verify: bool = False) -> AbstractAsyncContextManager[None]:
     """Keep a store's index up to date during a block, and `verify` it too, in other processes."""
     where = str(settings.home), settings.database
     jobs = [Job(*where, INDEX_SECONDS, indexes=True)]
     jobs += [Job(*where, CONSOLE_VERIFY_SECONDS, has_all_keys=False)] if verify else []
-    tasks = [asyncio.create_task(_Worker(job, lambda *_: None).keep_running()) for job in jobs]
-    try:
-        yield
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    return background.tasks(*(_Worker(job, lambda *_: None).keep_running() for job in jobs))
 
 
 def _sentence(journal: str, problem: str) -> str:
@@ -152,12 +138,9 @@ class Operations:
         """Run beside an application, as one of its cleanup contexts."""
         own = [metric for name, one in self._workers.items() for metric in one.metrics(name)]
         metrics.served[:] = [*_fleet_metrics(app[api.INTAKES]), *own]
-        tasks = [asyncio.create_task(one.keep_running()) for one in self._workers.values()]
+        workers = (one.keep_running() for one in self._workers.values())
         try:
-            async with keep_indexed(self._settings):
+            async with background.tasks(*workers), keep_indexed(self._settings):
                 yield
         finally:
             metrics.served.clear()
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)

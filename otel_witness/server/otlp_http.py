@@ -24,9 +24,6 @@ _DECODERS: dict[str, Decoder] = {
     _PROTOBUF: from_protobuf.decode,
     "application/protobuf": from_protobuf.decode,
 }
-_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-} | {n: {"Retry-After": "1"} for n in (429, 503)}
 
 
 def build_app(receiver: Receiver, callers: Callers) -> web.Application:
@@ -115,7 +112,7 @@ async def _read(request: web.Request, reserve: Callable[[int], None]) -> bytes:
 
 def _status(request: web.Request, refusal: Refusal, message: str) -> web.Response:
     """Build a google.rpc.Status, in the request's own encoding."""
-    headers = _HEADERS.get(refusal.http)
+    headers = api.STATUS_HEADERS.get(refusal.http)
     if request.content_type not in _DECODERS or request.content_type == _JSON:
         body = {"code": refusal.grpc, "message": message}
         return web.json_response(body, status=refusal.http, headers=headers)

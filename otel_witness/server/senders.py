@@ -16,6 +16,7 @@ from otel_witness.log.chain import Chain
 from otel_witness.log.deferred import checksum
 from otel_witness.log.own import family
 from otel_witness.log.reader import LogReader
+from otel_witness.recording.recent import remember
 from otel_witness.records.lines import split_lines
 from otel_witness.records.schema import FORKED, Event, Record, decode_record
 from otel_witness.tlog.merkle import leaf_hash
@@ -86,9 +87,7 @@ class Senders(msgspec.Struct):
         elif record.event in VERDICTS and seq is not None:
             is_open = seq in self.open_calls
             marks, most = (self.judged, MAX_OPEN) if is_open else (self.judged_lately, _MAX_JUDGED)
-            marks.setdefault(seq, []).append(verdict_mark(record))
-            if len(marks) > most:
-                del marks[next(iter(marks))]
+            remember(marks, seq, [*marks.get(seq, ()), verdict_mark(record)], most)
 
     def note(self, record: Record) -> None:
         event, name = record.event, record.sender
@@ -98,13 +97,9 @@ class Senders(msgspec.Struct):
             if record.decision is not None and record.decision_origin is None:
                 self.open_calls.pop(record.decision, None)
                 if marks := self.judged.pop(record.decision, None):
-                    self.judged_lately[record.decision] = marks
-                    if len(self.judged_lately) > _MAX_JUDGED:
-                        del self.judged_lately[next(iter(self.judged_lately))]
+                    remember(self.judged_lately, record.decision, marks, _MAX_JUDGED)
             if record.outcome == "deferred":
-                self.deferred[checksum(record.tool, record.call_id)] = None
-                if len(self.deferred) > MAX_DEFERRED:
-                    del self.deferred[next(iter(self.deferred))]
+                remember(self.deferred, checksum(record.tool, record.call_id), None, MAX_DEFERRED)
         elif event == Event.USER_PROMPT_SUBMIT and name is not None:
             _add(self.open_runs, record)
         elif event == Event.STOP and record.parent is not None:

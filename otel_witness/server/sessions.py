@@ -5,15 +5,14 @@ import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
 
 import msgspec
 from aiohttp import web
 
-from otel_witness.errors import WitnessError
 from otel_witness.log.state import Row
 from otel_witness.log.state_tables import open_state
 from otel_witness.maintenance.logins import SESSIONS, Session, decode_session
+from otel_witness.server import background
 from otel_witness.server.callers import ApiError, Caller, Callers
 from otel_witness.server.site import Site
 from otel_witness.settings import Settings
@@ -58,16 +57,9 @@ class Sessions:
 
     async def sweeping(self, _app: web.Application) -> AsyncIterator[None]:
         """Delete expired sessions, which hold names, as one of an application's contexts."""
-
-        async def sweep() -> None:
-            while True:
-                with suppress(WitnessError):  # a request that needs the store reports it
-                    await asyncio.to_thread(self._state.remove_expired)
-                await asyncio.sleep(_SWEEP_SECONDS)
-
-        task = asyncio.create_task(sweep())
-        yield
-        task.cancel()
+        sweeps = background.keep_sweeping(self._state.remove_expired, _SWEEP_SECONDS)
+        async with background.tasks(sweeps):
+            yield
 
     def _secret(self, request: web.Request) -> str | None:
         secret = self.site.cookie(request, COOKIE)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 from msgspec import UNSET
 
 from otel_witness.recording.events import Call
+from otel_witness.recording.recent import remember
 from otel_witness.records.payload import Payload
 from otel_witness.records.schema import Outcome, Record, clear_text
 from otel_witness.runtime import Runtime
@@ -149,9 +150,7 @@ class PendingRequests:
             self._table.end(earlier, "unknown", _SHARED_ID)
         if not is_free:
             self._asked.pop(key, None)
-            self._shared[key] = self._shared.get(key, 1) + 1
-            if len(self._shared) > MAX_SHARED_IDS:
-                del self._shared[next(iter(self._shared))]
+            remember(self._shared, key, self._shared.get(key, 1) + 1, MAX_SHARED_IDS)
         return is_free
 
     def undelivered(self, request_id: RequestId | None) -> None:
