@@ -23,8 +23,8 @@ _exchanges: WeakKeyDictionary[Any, Exchange] = WeakKeyDictionary()
 
 
 def install(hooks: Hooks) -> None:
-    hooks.add(BaseClient, "_make_api_call", _api_call(Exchange.admit), admits=True)
-    hooks.add(EventStream, "__iter__", _iterate(Exchange.watch), admits=True)
+    hooks.add(BaseClient, "_make_api_call", _api_call, admits=True)
+    hooks.add(EventStream, "__iter__", partial(_iterate, Exchange.watch), admits=True)
     hooks.extra("closing a stream", lambda part: part.add(EventStream, "close", _close))
     if find_spec("aiobotocore") is not None:
         hooks.when_imported("aiobotocore.client", partial(_install_async, hooks))
@@ -34,29 +34,26 @@ def install(hooks: Hooks) -> None:
 def _install_async(hooks: Hooks, module: Any) -> None:
     from aiobotocore.eventstream import AioEventStream
 
-    hooks.add(module.AioBaseClient, "_make_api_call", _api_call(Exchange.admit_async), admits=True)
-    hooks.add(AioEventStream, "__anext__", _iterate(Exchange.watch_async), admits=True)
+    hooks.add(module.AioBaseClient, "_make_api_call", _api_call, admits=True)
+    hooks.add(AioEventStream, "__anext__", partial(_iterate, Exchange.watch_async), admits=True)
 
 
-def _api_call(admit: Callable[[Exchange], Any]) -> Callable[..., Steps]:
-    def call(original: Original, self: Any, operation_name: str, api_params: Any) -> Steps:
-        is_chat = (
-            operation_name in ("Converse", "ConverseStream")
-            and self.meta.service_model.service_name == "bedrock-runtime"
-        )
-        exchange = is_chat and begin(Converse, api_params, api_params.get("modelId"), "aws.bedrock")
-        if not exchange:
-            return (yield original())
-        with exchange.calling():
-            response = yield original()
-        if "stream" in response:
-            _exchanges[response["stream"]] = exchange
-        else:
-            exchange.read(response)
-            yield admit(exchange)
-        return response
-
-    return call
+def _api_call(original: Original, self: Any, operation_name: str, api_params: Any) -> Steps:
+    is_chat = (
+        operation_name in ("Converse", "ConverseStream")
+        and self.meta.service_model.service_name == "bedrock-runtime"
+    )
+    exchange = is_chat and begin(Converse, api_params, api_params.get("modelId"), "aws.bedrock")
+    if not exchange:
+        return (yield original())
+    with exchange.calling():
+        response = yield original()
+    if "stream" in response:
+        _exchanges[response["stream"]] = exchange
+    else:
+        exchange.read(response)
+        yield exchange.admit_for(original)
+    return response
 
 
 def _close(original: Original, self: Any) -> Any:
@@ -65,9 +62,6 @@ def _close(original: Original, self: Any) -> Any:
     return original()
 
 
-def _iterate(watch: Callable[..., Any]) -> Callable[..., Any]:
-    def iterate(original: Original, self: Any) -> Any:
-        exchange = _exchanges.get(self)
-        return original() if exchange is None else watch(exchange, original(), lambda one: [one])
-
-    return iterate
+def _iterate(watch: Callable[..., Any], original: Original, self: Any) -> Any:
+    exchange = _exchanges.get(self)
+    return original() if exchange is None else watch(exchange, original(), lambda one: [one])

@@ -125,21 +125,13 @@ class Table(WorkflowTable):
         call.service = self.real.service
         self.real.calls.start(call)
 
-    def _is_ordinary(self, call: Call, judging: Any) -> bool:
+    def screen(self, call: Call, judging: Any) -> bool:
         if judging is not None and self.recorder.is_undecided(call):  # a judge outside the step
             self.recorder.withdraw(call)
             self._start_ordinary(call)
         if call not in self._ordinary:
             self.assess(call, counting=False)
         return call in self._ordinary
-
-    def admit(self, call: Call, judging: Any = None) -> None:
-        if self._is_ordinary(call, judging):
-            self.real.calls.admit(call, judging)
-
-    async def admit_async(self, call: Call, judging: Any = None) -> None:
-        if self._is_ordinary(call, judging):
-            await self.real.calls.admit_async(call, judging)
 
     def end(self, activity: Activity, outcome: Any = None, error: Any = None) -> None:
         if isinstance(activity, ModelCall):  # no step holds it, so each pass really makes it

@@ -1,6 +1,5 @@
 """Reads the replies of generateContent, below chats and automatic function calling."""
 
-from collections.abc import Callable
 from typing import Any
 
 from google.genai.client import BaseApiClient
@@ -19,10 +18,9 @@ _METHODS = (":generateContent", ":streamGenerateContent")
 
 
 def install(hooks: Hooks) -> None:
-    hooks.add(BaseApiClient, "request", _whole(Exchange.admit), admits=True)
-    hooks.add(BaseApiClient, "async_request", _whole(Exchange.admit_async), admits=True)
-    hooks.add(BaseApiClient, "request_streamed", _streamed(Exchange.watch), admits=True)
-    hooks.add(BaseApiClient, "async_request_streamed", _streamed(Exchange.watch_async), admits=True)
+    for prefix in "", "async_":
+        hooks.add(BaseApiClient, f"{prefix}request", _whole, admits=True)
+        hooks.add(BaseApiClient, f"{prefix}request_streamed", _streamed, admits=True)
     hooks.on_undo(give_up_all)
 
 
@@ -33,28 +31,22 @@ def _begin(client: Any, path: str, request: Any) -> Exchange | None:
     return begin(Gemini, request, model, "gcp.vertex_ai" if client.vertexai else "gcp.gemini")
 
 
-def _whole(admit: Callable[[Exchange], Any]) -> Callable[..., Steps]:
-    def request(original: Original, self: Any, path: str, request_dict: Any) -> Steps:
-        if (exchange := _begin(self, path, request_dict)) is None:
-            return (yield original())
-        with exchange.calling():
-            response = yield original()
-        exchange.read(from_json(response.body) if response.body else None)
-        yield admit(exchange)
-        return response
-
-    return request
+def _whole(original: Original, self: Any, path: str, request_dict: Any) -> Steps:
+    if (exchange := _begin(self, path, request_dict)) is None:
+        return (yield original())
+    with exchange.calling():
+        response = yield original()
+    exchange.read(from_json(response.body) if response.body else None)
+    yield exchange.admit_for(original)
+    return response
 
 
-def _streamed(watch: Callable[..., Any]) -> Callable[..., Steps]:
-    def request(original: Original, self: Any, path: str, request_dict: Any) -> Steps:
-        if (exchange := _begin(self, path, request_dict)) is None:
-            return (yield original())
-        with exchange.calling():
-            stream = yield original()
-        return watch(exchange, stream, _events)
-
-    return request
+def _streamed(original: Original, self: Any, path: str, request_dict: Any) -> Steps:
+    if (exchange := _begin(self, path, request_dict)) is None:
+        return (yield original())
+    with exchange.calling():
+        stream = yield original()
+    return (exchange.watch_async if original.is_async else exchange.watch)(stream, _events)
 
 
 def _events(response: Any) -> list[Any]:

@@ -5,7 +5,7 @@ fallback model, as if the provider had failed.
 """
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -53,10 +53,10 @@ def install(hooks: Hooks) -> None:
     hooks.on_undo(give_up_all)
 
 
-def _add(hooks: Hooks, home: str, name: str, hook_for: Callable[[bool], Hook]) -> None:
+def _add(hooks: Hooks, home: str, name: str, hook: Hook) -> None:
     """Hook a function and its async form under each of their names, which pickle wants to agree."""
-    for one, is_async in (name, False), (f"a{name}", True):
-        _add_one(hooks, one, hook_for(is_async), home, "litellm")
+    for one in name, f"a{name}":
+        _add_one(hooks, one, hook, home, "litellm")
 
 
 def _add_one(hooks: Hooks, name: str, hook: Hook, *homes: str) -> None:
@@ -72,53 +72,39 @@ def _add_one(hooks: Hooks, name: str, hook: Hook, *homes: str) -> None:
 
 def _install_messages(hooks: Hooks) -> None:
     home = "litellm.anthropic_interface"
-    for name, is_async in ("create", False), ("acreate", True):
-        _add_one(hooks, name, _messages(is_async), f"{home}.messages", home)
-    _add_one(hooks, "anthropic_messages", _messages(True), "litellm")  # which a Router calls
+    for name in "create", "acreate":
+        _add_one(hooks, name, _messages, f"{home}.messages", home)
+    _add_one(hooks, "anthropic_messages", _messages, "litellm")  # which a Router calls
 
 
 def _install_router(hooks: Hooks, module: Any) -> None:
-    for name, is_async in ("completion", False), ("acompletion", True):
-        hooks.add(module.Router, name, _routed(is_async), admits=True)
+    for name in "completion", "acompletion":
+        hooks.add(module.Router, name, _routed, admits=True)
         if name not in vars(module.Router):  # its metaclass has passed the hook to another class
             hooks.on_undo(partial(delattr, module.Router, name))
 
 
-def _routed(is_async: bool) -> Hook:
-    def completion(original: Original) -> Steps:
-        """Record a routed completion as a model call.
+def _routed(original: Original) -> Steps:
+    """Record a routed completion as a model call.
 
-        The method may declare no parameters. They are `self`, `model` and `messages`.
-        """
-        given = dict(zip(("model", "messages"), original.args[1:], strict=False))
-        given = {name: original.kwargs.get(name) for name in ("model", "messages")} | given
-        return (yield from _ask(is_async, original, ChatCompletions, given, is_routed=True))
-
-    return completion
+    The method may declare no parameters. They are `self`, `model` and `messages`.
+    """
+    given = dict(zip(("model", "messages"), original.args[1:], strict=False))
+    given = {name: original.kwargs.get(name) for name in ("model", "messages")} | given
+    return (yield from _ask(original, ChatCompletions, given, is_routed=True))
 
 
-def _completion(is_async: bool) -> Hook:
-    def completion(original: Original, messages: Any, model: Any = None) -> Steps:
-        given = {"model": model, "messages": messages}
-        return (yield from _ask(is_async, original, ChatCompletions, given))
-
-    return completion
+def _completion(original: Original, messages: Any, model: Any = None) -> Steps:
+    given = {"model": model, "messages": messages}
+    return (yield from _ask(original, ChatCompletions, given))
 
 
-def _responses(is_async: bool) -> Hook:
-    def responses(original: Original, input: Any, model: Any = None) -> Steps:
-        return (yield from _ask(is_async, original, Responses, {"model": model, "input": input}))
-
-    return responses
+def _responses(original: Original, input: Any, model: Any = None) -> Steps:
+    return (yield from _ask(original, Responses, {"model": model, "input": input}))
 
 
-def _messages(is_async: bool) -> Hook:
-    def create(original: Original, messages: Any, model: Any = None) -> Steps:
-        return (
-            yield from _ask(is_async, original, Messages, {"model": model, "messages": messages})
-        )
-
-    return create
+def _messages(original: Original, messages: Any, model: Any = None) -> Steps:
+    return (yield from _ask(original, Messages, {"model": model, "messages": messages}))
 
 
 def _provider(model: str, options: dict[str, Any]) -> str | None:
@@ -129,9 +115,7 @@ def _provider(model: str, options: dict[str, Any]) -> str | None:
     return None if is_elsewhere and name in ("openai", "anthropic") else _PROVIDERS.get(name)
 
 
-def _ask(
-    is_async: bool, original: Original, reader: type[Reader], given: Any, is_routed: bool = False
-) -> Steps:
+def _ask(original: Original, reader: type[Reader], given: Any, is_routed: bool = False) -> Steps:
     given |= {name: original.kwargs.get(name) for name in _SENT}
     provider = None if is_routed else _provider(str(given["model"]), original.kwargs)
     if (exchange := begin(reader, given, provider=provider)) is None:
@@ -148,7 +132,7 @@ def _ask(
     if streams.is_stream(reply):
         return streams.watch(reply, exchange)
     exchange.read(reply)
-    yield (exchange.admit_async if is_async else exchange.admit)()
+    yield exchange.admit_for(original)
     return reply
 
 

@@ -5,11 +5,10 @@ A CodeActAgent needs nothing here, since it runs its code through a tool named `
 
 from typing import Any
 
-from otel_witness.errors import GuardrailViolation
 from otel_witness.sources.frameworks.hooks import Hooks
 from otel_witness.sources.frameworks.original import Original
 from otel_witness.sources.frameworks.overrides import through
-from otel_witness.sources.frameworks.own_actions import retrieval
+from otel_witness.sources.frameworks.own_actions import discreetly, retrieval
 from otel_witness.sources.python.calls import ToolCall
 from otel_witness.sources.python.source import Source
 
@@ -49,12 +48,8 @@ def _hook_sql(hooks: Hooks) -> None:
 
 def _run_sql(original: Original, command: str) -> Any:
     call = ToolCall(_SOURCE, "run_sql", {"command": command})
-    try:
+    with discreetly():  # a query engine shows the model a refusal's message
         return original.inside(through(original, call), _read_rows)
-    except GuardrailViolation as refused:  # a query engine shows the model its message
-        refused.add_note(str(refused))
-        refused.args = (refused.refusal,)
-        raise
 
 
 def _read_rows(call: ToolCall, result: Any) -> None:

@@ -41,7 +41,7 @@ class Table(WorkflowTable):
         """The calls of this activation that only an activity can judge, and have started none."""
         self._results: list[tuple[Call, Judgement]] = []
 
-    def admit(self, call: Call, judging: Any = None) -> None:
+    def screen(self, call: Call, judging: Any) -> bool:
         """Refuse what rules block. Budgets and approval are left to the call's activity."""
         reason = None
         try:
@@ -60,6 +60,7 @@ class Table(WorkflowTable):
         self._refuse_if(call, reason)
         if needed and not (self._has_activity(call) or workflow.unsafe.is_replaying()):
             self._put_off[call] = None
+        return False
 
     def _has_activity(self, call: Call) -> bool:
         return self.recorder.is_handed_over(call) or call in self._succeeded

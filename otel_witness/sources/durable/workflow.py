@@ -25,7 +25,7 @@ from otel_witness.sources.durable.held_records import HoldingRecorder, join_trac
 
 
 class WorkflowTable(CallTable):
-    """Never waits. An engine's subclass says when a call is refused."""
+    """Waits only for an ordinary call. An engine's subclass says which are, and what is refused."""
 
     recorder: HoldingRecorder
     makes_requests = False
@@ -76,11 +76,17 @@ class WorkflowTable(CallTable):
     def _has_server_rules(self) -> bool:
         return bool((guard := self.real.guard) and guard.remote and guard.remote.digest)
 
-    def admit(self, call: Call, judging: Any = None) -> None:
+    def screen(self, call: Call, judging: Any) -> bool:
+        """Assess a call without waiting, and return whether it is an ordinary one. May refuse."""
         raise NotImplementedError
 
+    def admit(self, call: Call, judging: Any = None) -> None:
+        if self.screen(call, judging):
+            self.real.calls.admit(call, judging)
+
     async def admit_async(self, call: Call, judging: Any = None) -> None:
-        self.admit(call, judging)
+        if self.screen(call, judging):
+            await self.real.calls.admit_async(call, judging)
 
     def end(self, activity: Activity, outcome: Outcome | None = None, error: Any = None) -> None:
         if isinstance(activity, Call) and (state := self._assessed.pop(activity, None)):

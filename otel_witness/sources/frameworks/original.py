@@ -80,6 +80,10 @@ class Original(Struct, eq=False):
         return args, kwargs
 
     @property
+    def is_async(self) -> bool:
+        return self._form in ("coroutine", "async generator")
+
+    @property
     def has_ended(self) -> bool:
         return self.raised is not None or self._result is not _NOTHING
 

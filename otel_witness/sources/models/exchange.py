@@ -11,6 +11,7 @@ from typing import Any
 from otel_witness.errors import GuardrailViolation
 from otel_witness.sources.frameworks.hooks import refuse_if_guarded, setting
 from otel_witness.sources.frameworks.model_methods import sent_in
+from otel_witness.sources.frameworks.original import Original
 from otel_witness.sources.models.calls import ModelsCall
 from otel_witness.sources.models.data import Data, mapping, plain
 from otel_witness.sources.models.framing import END
@@ -134,6 +135,10 @@ class Exchange:
             self._withhold(pending, error)
             raise
         self._release(pending)
+
+    def admit_for(self, original: Original) -> Any:
+        """Admit in a hook that serves functions of both kinds, and yields this."""
+        return self.admit_async() if original.is_async else self.admit()
 
     def _take(self) -> Pending:
         """Record the provider's own calls, and return those that the program is asked to make."""

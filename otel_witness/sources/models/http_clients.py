@@ -33,32 +33,29 @@ def install(
 ) -> None:
     """Hook the plain and the async client, in the bases that they share with their cloud forms."""
 
-    def hook_for(is_async: bool) -> Callable[..., Steps]:
-        def request(original: Original, self: Any, options: Any, stream: bool) -> Steps:
-            reader = route(options.method.lower(), options.url.partition("?")[0])
-            exchange = begin(reader, _body(options), None, provider_of(self)) if reader else None
-            if exchange is None:
-                return (yield original())
-            with exchange.calling():
-                reply = yield original()
-            http = _http_response(reply)
-            if http is None:
-                exchange.read(reply)
-            elif stream or not http.is_stream_consumed:
-                kind = http.headers.get("content-type", "")
-                _Body(http, exchange, framing(kind) if stream else None, is_async)
-            else:
-                exchange.read(from_json(http.content))
-            if exchange.is_due:
-                yield (exchange.admit_async if is_async else exchange.admit)()
-            return reply
+    def request(original: Original, self: Any, options: Any, stream: bool) -> Steps:
+        reader = route(options.method.lower(), options.url.partition("?")[0])
+        exchange = begin(reader, _body(options), None, provider_of(self)) if reader else None
+        if exchange is None:
+            return (yield original())
+        with exchange.calling():
+            reply = yield original()
+        http = _http_response(reply)
+        if http is None:
+            exchange.read(reply)
+        elif stream or not http.is_stream_consumed:
+            kind = http.headers.get("content-type", "")
+            _Body(http, exchange, framing(kind) if stream else None, original.is_async)
+        else:
+            exchange.read(from_json(http.content))
+        if exchange.is_due:
+            yield exchange.admit_for(original)
+        return reply
 
-        return request
-
-    for client, is_async in zip(clients, (False, True), strict=True):
+    for client in clients:
         for kind in client.__mro__:
             if "request" in vars(kind):
-                _add_beneath_wrappers(hooks, kind, hook_for(is_async))
+                _add_beneath_wrappers(hooks, kind, request)
     hooks.on_undo(calls.give_up_all)
 
 
