@@ -8,7 +8,7 @@ from itertools import chain, zip_longest
 from math import inf
 
 from otel_witness.errors import EvidenceError, StorageError, UsageError
-from otel_witness.keys.signers import KeySource, Signer
+from otel_witness.keys.signers import Signer
 from otel_witness.lazy import lazy
 from otel_witness.log import index_tables, removal
 from otel_witness.log.index import Index, Summary
@@ -33,15 +33,13 @@ _MAX_CHANGED = 2000
 _RETRY_SECONDS = 600.0
 
 
-def extend_index(
-    home: Store | None = None, keys: Iterable[KeySource] = (), *, seconds: float = inf
-) -> int:
+def extend_index(home: Store | None = None, *, seconds: float = inf) -> int:
     """Index what is not yet, newest first, for about so long. Returns how many records that was.
 
     Raises StorageError if the index cannot be written.
     """
     store = find_store(home)
-    return Indexer(store, partial(own_signers, store, list(keys))).run(seconds)
+    return Indexer(store, partial(own_signers, store)).run(seconds)
 
 
 class Indexer:

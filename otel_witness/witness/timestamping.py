@@ -15,7 +15,7 @@ from otel_witness.log import timestamps
 from otel_witness.log.layout import JournalDir
 from otel_witness.log.own import journals_at
 from otel_witness.log.reader import LogReader
-from otel_witness.log.stores import Store, find_store
+from otel_witness.log.stores import find_store
 from otel_witness.settings import http_url
 from otel_witness.tlog import timestamp
 from otel_witness.witness.client import TIMEOUT
@@ -35,11 +35,11 @@ class Stamped(msgspec.Struct):
 
 
 def stamp_journals(
-    url: str, path: StrPath | None = None, *, home: Store | None = None, timeout: float = TIMEOUT
+    url: str, path: StrPath | None = None, *, timeout: float = TIMEOUT
 ) -> list[Stamped]:
     """Get a timestamp for each journal at `path`, or else the home's. It needs no private key."""
     authority, found = Authority(url), list[Stamped]()
-    for journal in journals_at(path, find_store(home)):
+    for journal in journals_at(path, find_store()):
         if found and found[-1].worth_retrying:
             found.append(msgspec.structs.replace(found[-1], journal=journal.name, size=0))
         else:

@@ -30,7 +30,6 @@ class ModelRequest(Handle):
         provider: str | None = None,
         *,
         prompt: Callable[[], Prompt] | None = None,
-        agent: str | None = None,
         parent: Handle | None = None,
     ) -> None:
         self._set_up(source)
@@ -38,7 +37,6 @@ class ModelRequest(Handle):
             name=_text(model),
             provider=_text(provider),
             prompt=prompt,
-            agent=agent,
             parent=parent.activity if parent else None,
             hooked=True,
             described_by=source.describes,
