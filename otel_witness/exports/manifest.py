@@ -9,10 +9,10 @@ from otel_witness.errors import EvidenceError
 from otel_witness.keys.signers import Signer, public_vkey
 from otel_witness.log.checkpoints import SignedCheckpoint
 from otel_witness.log.containers.members import MANIFEST, MANIFEST_SIGNATURE, Member
-from otel_witness.log.database_path import DatabasePath
-from otel_witness.log.layout import Home, family_name
+from otel_witness.log.layout import Home
 from otel_witness.log.reader import LogReader, Source, find_evidence
 from otel_witness.log.scope import current_scope
+from otel_witness.log.stores import ended_by_failover
 from otel_witness.tlog.note import MAX_SIGNATURES, Note, Signature
 from otel_witness.verification.manifest import Entry, Manifest, signed_text
 
@@ -36,16 +36,6 @@ def wait_until_signed(journal: LogReader, count: int) -> None:
             deadline = min(written, time.time()) + _SIGNING_PATIENCE
             while time.time() < deadline and journal.checkpoint().checkpoint.size < count:
                 time.sleep(0.01)
-
-
-def ended_by_failover(home: "Home | None") -> set[str]:
-    """Name each log's newest journal, if it began before the last failover or restore."""
-    if not isinstance(home, DatabasePath):
-        return set()
-    with home.database.connection() as connection:
-        rows = connection.rows("SELECT name, epoch FROM journals ORDER BY length(name), name")
-        newest = {family_name(name): (name, epoch) for name, epoch in rows}
-        return {name for name, epoch in newest.values() if epoch != connection.epoch}
 
 
 def manifest_members(

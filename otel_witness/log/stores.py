@@ -10,7 +10,7 @@ from otel_witness import files, process
 from otel_witness.errors import UsageError
 from otel_witness.home import StrPath, find_home, is_database_url
 from otel_witness.log.database_path import DatabasePath, open_database
-from otel_witness.log.layout import Home, journals_folder, names_in
+from otel_witness.log.layout import Home, family_name, journals_folder, names_in
 
 Store: TypeAlias = StrPath | DatabasePath
 """What `home=` takes: a folder, a database's URL, or a store that is already open."""
@@ -63,6 +63,16 @@ def find_path(path: Store | None, home: Home) -> Home:
     ):
         return journals_folder(home) / named.name
     return named
+
+
+def ended_by_failover(home: Home | None) -> set[str]:
+    """Name each log's newest journal, if it began before the last failover or restore."""
+    if not isinstance(home, DatabasePath):
+        return set()
+    with home.database.connection() as connection:
+        rows = connection.rows("SELECT name, epoch FROM journals ORDER BY length(name), name")
+        newest = {family_name(name): (name, epoch) for name, epoch in rows}
+        return {name for name, epoch in newest.values() if epoch != connection.epoch}
 
 
 def size_of(file: Home) -> int:

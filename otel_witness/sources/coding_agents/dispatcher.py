@@ -13,7 +13,7 @@ from otel_witness import scheduler
 from otel_witness.errors import StorageError
 from otel_witness.files import FileLock
 from otel_witness.log import loss_markers
-from otel_witness.log.layout import serving_lock_file
+from otel_witness.log.layout import is_database, serving_lock_file
 from otel_witness.log.session_lock import SessionLock, sessions_folder
 from otel_witness.log.session_notes import SessionNotes
 from otel_witness.recording.destinations import named_service
@@ -156,7 +156,7 @@ class Dispatcher:
         self._mutex = threading.Lock()
         self.runtime.recorder.resumptions = None  # no host defers a call
         self._shared: DatabaseSessions | None = None
-        if not isinstance(store := settings.store, Path):
+        if is_database(store := settings.store):
             from otel_witness.log import database_sessions
 
             self._shared = database_sessions.DatabaseSessions(store, settings.key)
