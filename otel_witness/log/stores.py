@@ -65,7 +65,7 @@ def find_path(path: Store | None, home: Home) -> Home:
     return named
 
 
-def ended_by_failover(home: Home | None) -> set[str]:
+def ended_by_failover(home: "Home | None") -> set[str]:
     """Name each log's newest journal, if it began before the last failover or restore."""
     if not isinstance(home, DatabasePath):
         return set()
