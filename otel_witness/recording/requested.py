@@ -44,6 +44,9 @@ class Token:
         os.close(descriptor)
         weakref.finalize(self, _remove_own, self.path, os.getpid()).atexit = False
 
+    def is_free(self) -> bool:
+        return os.path.exists(self.path)
+
     def take(self) -> bool:
         with ignoring(OSError):
             os.unlink(self.path)
@@ -134,11 +137,11 @@ class RequestedCalls:
 
     def shared_tokens(self) -> set[str]:
         """Return the paths of the tokens that are known here. Drop what another has taken since."""
-        shared = [(one, one.token.path) for one in atomically(self._all) if one.token]
-        for waiting, path in shared:
-            if waiting.is_inherited and not os.path.exists(path):
+        shared = [(one, one.token) for one in atomically(self._all) if one.token]
+        for waiting, token in shared:
+            if waiting.is_inherited and not token.is_free():
                 self.discard(waiting)
-        return {path for _, path in shared}
+        return {token.path for _, token in shared}
 
     def discard(self, waiting: Waiting) -> None:
         atomically(lambda: waiting in self._by_age[waiting.is_forced] and self._remove(waiting))

@@ -62,7 +62,7 @@ def unpack(data: bytes) -> list[Waiting]:
     engine, turn, adopted = active.guard.engine if active.guard else None, begin_turn(), []
     known = active.calls.merger.requested.shared_tokens()
     for call, request, token, policy, is_here, is_in_run in found:
-        if token.path in known:
+        if token.path in known or not token.is_free():
             continue
         if engine is None or engine.rules.digest != policy:
             call.judgement = None
@@ -110,9 +110,15 @@ def _arrive(data: bytes | None) -> None:
 def for_queue(item: Any) -> Any:
     """Return what to put on a queue or pipe between processes, so that its reader gets `item`."""
     with ignoring(Exception):
-        if data := pack(lambda one: one.call.requested and one.is_here and not one.is_inherited):
+        if data := pack(_goes_with_an_item):
             return _WithRequests(item, data)
     return item
+
+
+def _goes_with_an_item(waiting: Waiting) -> bool:
+    """A process that only passes a job on passes its requests on too, until they are taken."""
+    is_open = waiting.token is None or waiting.token.is_free()
+    return waiting.call.requested and waiting.is_here and is_open
 
 
 class _WithRequests:

@@ -42,6 +42,11 @@ def work(jobs, results):
         except otel_witness.GuardrailViolation:  # as when calls count twice
             results.put("refused")
 
+def relay(jobs, further):
+    for order in iter(jobs.get, None):
+        further.put(order)
+    further.put(None)
+
 class Pipe:
     def __init__(self):
         reader, writer = context.Pipe(duplex=False)
@@ -64,6 +69,9 @@ if __name__ == "__main__":
             jobs, results = kind(), kind()
             (worker := context.Process(target=work, args=(jobs, results))).start()
             run = through_a_queue
+        if "relayed" in way:
+            jobs, further = kind(), jobs
+            context.Process(target=relay, args=(jobs, further)).start()
         loop(1, run)
         with otel_witness.agent_run("clerk"):
             loop(2, run)
@@ -91,6 +99,7 @@ when = "tally.made >= 2.0"
         "forked Queue",
         "spawned JoinableQueue",
         "forked SimpleQueue",
+        "relayed Queue",
         "forked Pipe",
         "spawned Pipe",
     ],
