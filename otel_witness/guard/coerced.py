@@ -4,11 +4,13 @@ A framework makes a model, a `Decimal` or a date of what it was sent, and rules 
 that. So the outer's form stays, and only what the object plainly says otherwise is taken.
 """
 
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, time
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 from otel_witness.guard.values import freeze, see_through
 from otel_witness.interrupts import ignoring
@@ -17,6 +19,18 @@ from otel_witness.records.restore import RESTORERS, Restorers
 
 _OPAQUE = object()
 _SCALARS = (str, int, float, bool, type(None))
+
+_Read = Callable[[Any], object]
+_MOMENT: tuple[_Read, _Read] = (lambda at: datetime.fromtimestamp(at, UTC), datetime.fromisoformat)
+_READERS: dict[tuple[type, type], Sequence[tuple[_Read, _Read]]] = {
+    (str, float): [(float, float)],
+    (str, int): [(int, int)],
+    (int, float): [(float, float)],
+    (int, str): [_MOMENT],
+    (float, str): [_MOMENT],
+    (str, str): [(read, read) for read in (datetime.fromisoformat, time.fromisoformat, UUID)],
+}
+"""By the types of the outer and the inner value, the ways to read each."""
 
 
 def _read_repr(description: str) -> Any:
@@ -53,7 +67,13 @@ def _overlaid(outer: Any, inner: Any) -> Any:
         inner = inner.decode(errors="replace")
     if type(inner) not in _SCALARS:
         return outer
-    with suppress(ValueError, OverflowError):
-        if type(inner) is float and type(outer) in (str, int) and float(outer) == inner:
-            return outer
-    return inner
+    return outer if _is_spelt_otherwise(outer, inner) else inner
+
+
+def _is_spelt_otherwise(outer: Any, inner: Any) -> bool:
+    """Return whether `inner` is how the number, time or UUID that `outer` stands for is stored."""
+    for read_outer, read_inner in _READERS.get((type(outer), type(inner)), ()):
+        with ignoring(ValueError, OverflowError, OSError):
+            if read_outer(outer) == read_inner(inner):
+                return True
+    return False

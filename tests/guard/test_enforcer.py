@@ -6,10 +6,11 @@ import errno
 import json
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
+from uuid import UUID
 
 import pytest
 
@@ -304,6 +305,11 @@ def passes_on(outer, inner):
         ("small", Size.SMALL, Size.LARGE),
         ("text", b"text", b"other"),
         ([5], {5}, {9000}),
+        ("2027-01-01", date(2027, 1, 1), date(2027, 1, 2)),
+        ("2027-01-01T00:00Z", datetime(2027, 1, 1, tzinfo=UTC), datetime(2027, 1, 1)),
+        (1798761600, datetime(2027, 1, 1, tzinfo=UTC), datetime(2027, 1, 2, tzinfo=UTC)),
+        ("A" * 32, UUID("a" * 32), UUID("b" * 32)),
+        ({"amount": "5", "day": "2027-01-01"}, Order(5), Order(9000)),
         ({"amount": 5, "day": "2027-01-01"}, Order(Decimal(5)), Order(Decimal(9000))),
     ],
 )
