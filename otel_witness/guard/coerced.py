@@ -59,7 +59,9 @@ def _overlaid(outer: Any, inner: Any) -> Any:
     if type(inner) is dict:
         known = outer if type(outer) is dict else {}
         named = (name for name in inner if name in known or inner[name] is not _OPAQUE)
-        return known | {name: _overlaid(known.get(name), inner[name]) for name in named}
+        added = [value for name, value in inner.items() if name not in known]
+        kept = {n: v for n, v in known.items() if n in inner or _may_be_among(v, added)}
+        return kept | {name: _overlaid(known.get(name), inner[name]) for name in named}
     if type(inner) in (list, tuple, set, frozenset):
         items = outer if type(outer) is list and len(outer) == len(inner) else [None] * len(inner)
         return list(map(_overlaid, items, inner))
@@ -68,6 +70,14 @@ def _overlaid(outer: Any, inner: Any) -> Any:
     if type(inner) not in _SCALARS:
         return outer
     return outer if _is_spelt_otherwise(outer, inner) else inner
+
+
+def _may_be_among(outer: Any, added: list[Any]) -> bool:
+    """Return whether a member that a model lacks may be there under another name, by an alias."""
+    nested = type(outer) not in _SCALARS
+    return any(
+        (nested and type(one) not in _SCALARS) or _overlaid(outer, one) == outer for one in added
+    )
 
 
 def _is_spelt_otherwise(outer: Any, inner: Any) -> bool:

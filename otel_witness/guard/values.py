@@ -9,8 +9,9 @@ from typing import Any
 import orjson
 
 from otel_witness.interrupts import ignoring, pass_interruption
+from otel_witness.records.flatten import StandIn
 from otel_witness.records.payload import TYPES, decode_payload, encode_payload, parse_json
-from otel_witness.records.restore import RESTORERS, Restorers
+from otel_witness.records.restore import RESTORERS, WITH_STAND_INS, Restorers
 
 _NOT_FOR_CEL = re.compile("[\0\ud800-\udfff]")
 _MARKER = re.compile(r"\[REDACTED:[\w-]{1,64}\]")
@@ -90,7 +91,7 @@ def without_markers(value: Any) -> Any:
     """Return stored content for rules to judge, so that none takes a marker for the real value."""
     with ignoring(Exception):  # what cannot be encoded is dealt with when it is judged
         if b"[REDACTED:" in (snapshot := freeze(value)):
-            return _without_markers(thaw(snapshot))
+            return _without_markers(decode_payload(snapshot, WITH_STAND_INS)["value"])
     return value
 
 
@@ -108,6 +109,9 @@ def _without_markers(value: Any) -> Any:
         return {key: _without_markers(item) for key, item in value.items()}
     if type(value) is list:
         return list(map(_without_markers, value))
+    if type(value) is StandIn:
+        data = _without_markers(value.data)
+        return data if type(data) is Redacted else StandIn(value.mark, data)
     text = value.decode(errors="replace") if type(value) is bytes else value
     return Redacted() if type(text) is str and _MARKER.search(text) else value
 

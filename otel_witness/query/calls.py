@@ -61,14 +61,17 @@ class View(Struct, eq=False, weakref=True):
     @property
     def arguments(self) -> Any:
         """What the body got, or UNSET. Changed arguments that are erased are not known."""
+        return (self.with_arguments().payload or {}).get("arguments", UNSET)
+
+    def with_arguments(self) -> Row:
+        """Give the row that has the body's arguments, if any has."""
         holder = self.start
         for row in self.rows:
             if row.record.event == Event.TOOL_ARGUMENTS:
                 holder = row
-        found = (holder.payload or {}).get("arguments", UNSET)
-        if found is UNSET and holder is self.start and self.end is not None:
-            return (self.end.payload or {}).get("arguments", UNSET)
-        return found
+        if holder is self.start and self.end and "arguments" not in (holder.payload or ()):
+            return self.end
+        return holder
 
 
 class Views:

@@ -23,10 +23,12 @@ from otel_witness.log.vault import VaultReader
 from otel_witness.query.lookup import Lookup, Narrowing
 from otel_witness.records import search
 from otel_witness.records.lines import join_lines
-from otel_witness.records.payload import Payload, decode_payload, parse_json
+from otel_witness.records.payload import TYPES, Payload, decode_payload, parse_json
+from otel_witness.records.restore import WITH_STAND_INS
 from otel_witness.records.schema import SALT_SIZE, Event, Record, decode_record, decode_records
 from otel_witness.tlog.merkle import leaf_hash
 
+_has_types = search.payloads_with(TYPES)
 _MAX_KEPT_BYTES = 32 << 20
 _ROW_BYTES = 1000
 _FEW_ROWS = 16
@@ -72,6 +74,13 @@ class Row:
     @lazy
     def payload(self) -> Payload | None:
         return None if (salted := self.salted) is None else decode_payload(salted[SALT_SIZE:])
+
+    @lazy
+    def payload_to_judge(self) -> Payload:
+        """The payload with its stand-ins, which rules then see as they did when it was live."""
+        if (salted := self.salted) is None or not _has_types(salted):
+            return self.payload or {}
+        return decode_payload(salted[SALT_SIZE:], WITH_STAND_INS)
 
     def payload_json(self) -> bytes | None:
         """Give the payload as stored. A stranger's is checked, as it may be any bytes at all."""

@@ -99,14 +99,14 @@ class Replay:
             if self.reads_runs:
                 self._place(view)
             if event == Event.PRE_TOOL_USE:
-                given = view.arguments if row.record.tool else UNSET
+                given = _arguments(view) if row.record.tool else UNSET
                 self._open[view] = None if given is UNSET else self._judge(view, given, None)
         elif row is view.end:
             found = self._finish(view, self._open.pop(view)) if view in self._open else None
             self._activities.pop(view, None)
             return found
         elif event == Event.TOOL_ARGUMENTS and view in self._open:
-            self._open[view] = self._judge(view, view.arguments, self._open[view])
+            self._open[view] = self._judge(view, _arguments(view), self._open[view])
         return None
 
     def unfinished(self) -> Iterator[Replayed]:
@@ -135,7 +135,7 @@ class Replay:
             (call := _call(view.start)).scope = self._any_run
         else:
             return found
-        call.name, call.input, decided = tool, given, view.start.payload or {}
+        call.name, call.input, decided = tool, given, view.start.payload_to_judge
         if "paths" in decided:
             call.paths = decided["paths"] if given == decided.get("arguments") else None
         cut = decided.get("possibly_cut")
@@ -158,7 +158,7 @@ class Replay:
         return state.assessment
 
     def _finish(self, view: View, state: _Judged | None) -> Replayed:
-        state = state or self._judge(view, view.arguments, None)
+        state = state or self._judge(view, _arguments(view), None)
         findings: list[Finding] = []
         verdict: Verdict = "allow"
         if (assessment := state.assessment) is not None:
@@ -173,7 +173,7 @@ class Replay:
         self, end: Row, call: Call, assessment: Assessment, charge: Charge | None
     ) -> None:
         call.result = None
-        if self._reads_results and assessment.counted and (payload := end.payload):
+        if self._reads_results and assessment.counted and (payload := end.payload_to_judge):
             came = [payload.get("result"), payload.get("error")]
             call.result, call.error = _unmarked(came, [end])
         call.outcome = (end.record.outcome or "unknown") if assessment.counted else "denied"
@@ -181,6 +181,10 @@ class Replay:
         if charge is not None or amounts:
             call.ended_us = end.time_us
             self._ledger.end(call, charge, assessment.counted, amounts)
+
+
+def _arguments(view: View) -> Any:
+    return view.with_arguments().payload_to_judge.get("arguments", UNSET)
 
 
 def _unmarked(value: Any, rows: list[Row]) -> Any:
@@ -192,7 +196,7 @@ def _unmarked(value: Any, rows: list[Row]) -> Any:
 
 
 def _call(decision: Row) -> Call:
-    record, payload = decision.record, decision.payload or {}
+    record, payload = decision.record, decision.payload_to_judge
     return Call(
         agent=record.agent,
         service=decision.origin,

@@ -154,7 +154,7 @@ class ModelCalls:
 
 def counted(usage: Mapping[str, Any]) -> dict[str, int]:
     """Keep the counts that are known. A zero is what frameworks give for one that is not."""
-    known = {name: count for name, count in usage.items() if type(count) is int and count > 0}
+    known = {name: n for name, n in usage.items() if type(n) is int and 0 < n < 1 << 63}
     is_empty_reply = "input_tokens" in known and usage.get("output_tokens") == 0
     return known | {"output_tokens": 0} if is_empty_reply else known
 

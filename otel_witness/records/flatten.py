@@ -11,6 +11,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from msgspec import Struct
+
 from otel_witness.interrupts import pass_interruption
 from otel_witness.records import limits, loaded
 from otel_witness.records.arrays import as_array
@@ -67,6 +69,13 @@ def flatten(payload: dict[str, Any], array_bytes: int) -> tuple[Any, Marks, bool
         flattener = _Flattener(array_bytes, repeating=False)
         plain = flattener.flatten(payload, ())
     return plain, flattener.marks, flattener.array_bytes < array_bytes
+
+
+class StandIn(Struct, frozen=True):
+    """What was read back in the place of a value. It is stored again with the same mark."""
+
+    mark: str
+    data: Any
 
 
 class _Flattener:
@@ -177,6 +186,8 @@ class _Flattener:
         """Return what stands for `value`, one level deep, and the mark that it needs."""
         if type(value) is dict:
             return _Entries(value.items()), None
+        if type(value) is StandIn:
+            return value.data, value.mark
         if value is MISSING:
             return NOT_LOADED, "unloaded"
         cls = class_of(value)

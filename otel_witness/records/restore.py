@@ -2,9 +2,10 @@
 
 from base64 import b64decode
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from otel_witness.records.flatten import SAME_AS
+from otel_witness.records.flatten import SAME_AS, StandIn
 from otel_witness.records.limits import CONTAINER_SIZE, ITEM_SIZE, MAX_DEPTH
 
 Restorers = Mapping[str, Callable[[Any], Any]]
@@ -28,6 +29,12 @@ RESTORERS: Restorers = {
     "map": _as_map,
     "surrogates": lambda text: b64decode(text).decode(errors="surrogatepass"),
 }
+WITH_STAND_INS: Restorers = {
+    **RESTORERS,
+    **{mark: partial(StandIn, mark) for mark in ("repr", "unloaded", "partial", "cut")},
+    "shared": partial(StandIn, "cut"),
+}
+"""For values that will be encoded again, so that no stand-in then passes for plain data."""
 
 
 def restore(payload: dict[str, Any], marks: Any, restorers: Restorers, room: int) -> None:

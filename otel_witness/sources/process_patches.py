@@ -55,48 +55,25 @@ def _follow_context(patches: Patches) -> None:
         "multiprocessing.process", lambda m: patches.wrap(m.BaseProcess, "start", _start_child)
     )
     patches.when_imported("multiprocessing.queues", partial(_wrap_queues, patches))
-    patches.when_imported("multiprocessing.connection", partial(_wrap_pipes, patches))
 
 
 def _wrap_queues(patches: Patches, module: Any) -> None:
-    for kind in module.Queue, module.JoinableQueue, module.SimpleQueue:
+    """Leave out `SimpleQueue`, as also pipes: their senders block once 64 kB are unread."""
+    for kind in module.Queue, module.JoinableQueue:
         patches.wrap(kind, "put", _put)
 
 
-def _wrap_pipes(patches: Patches, module: Any) -> None:
-    patches.wrap(module, "Pipe", _pipe)
-    patches.wrap(getattr(module, "PipeConnection", module.Connection), "send", _send)
-
-
 def _put(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
-    if type(queue).__module__ != "multiprocessing.queues":  # a subclass may look at its items
-        return wrapped(*args, **kwargs)
-    return _with_requests(wrapped, *args, **kwargs)
-
-
-def _pipe(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """Mark a pipe's ends. Any other connection may lead to a program that cannot import us."""
-    for end in (ends := wrapped(*args, **kwargs)):
-        end.otel_witness_is_pipe = True
-    return ends
-
-
-def _send(wrapped: Any, connection: Any, args: Any, kwargs: Any) -> Any:
-    if not getattr(connection, "otel_witness_is_pipe", False):
-        return wrapped(*args, **kwargs)
-    return _with_requests(wrapped, *args, **kwargs)
-
-
-def _with_requests(send: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Send the calls that a model has asked for with an item."""
-    if "otel_witness.sources.models.calls" in sys.modules:
+    """Send the calls that a model has asked for with an item. A subclass may look at its items."""
+    is_plain = type(queue).__module__ == "multiprocessing.queues"
+    if is_plain and "otel_witness.sources.models.calls" in sys.modules:
         from otel_witness.sources.shared_requests import for_queue
 
         if args:
             args = for_queue(args[0]), *args[1:]
         elif "obj" in kwargs:
             kwargs["obj"] = for_queue(kwargs["obj"])
-    return send(*args, **kwargs)
+    return wrapped(*args, **kwargs)
 
 
 def _start_child(wrapped: Any, child: Any, args: Any, kwargs: Any) -> Any:

@@ -108,7 +108,7 @@ def _arrive(data: bytes | None) -> None:
 
 
 def for_queue(item: Any) -> Any:
-    """Return what to put on a queue or pipe between processes, so that its reader gets `item`."""
+    """Return what to put on a queue between processes, so that its reader gets `item`."""
     with ignoring(Exception):
         if data := pack(_goes_with_an_item):
             return _WithRequests(item, data)

@@ -318,6 +318,12 @@ def test_rules_see_a_change_in_a_value_that_became_an_object(enforce, sent, alik
     assert passes_on({"x": sent}, {"x": alike}) and not passes_on({"x": sent}, {"x": other})
 
 
+def test_rules_see_a_member_that_a_model_drops_and_not_one_that_it_renames(enforce):
+    enforce(rule("!has(arguments.x.due)"))
+    assert passes_on({"x": {"amount": 5, "due": "2027-01-01"}}, {"x": Order(5)})
+    assert not passes_on({"x": {"amount": 5, "due": "2027-06-01"}}, {"x": Order(5)})
+
+
 def test_rules_see_an_added_amount_and_no_added_context(enforce):
     enforce(rule("has(arguments.context) || has(arguments.amount) && arguments.amount > 100"))
     assert passes_on({"a": 1}, {"a": 1, "amount": Decimal(5), "context": Order(Decimal(5))})

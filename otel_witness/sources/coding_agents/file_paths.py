@@ -75,13 +75,17 @@ def _follow_links(path: str) -> str:
     if os.name == "nt":
         return os.path.realpath(path)
     reached, names, links = os.sep, path.split(os.sep)[::-1], 0
+    own = f"/proc/{os.getpid()}/", "/dev/fd/"
     while names:
         step = os.path.normpath(os.path.join(reached, names.pop()))
-        if not os.path.islink(step):
+        is_link = os.path.islink(step)
+        if step.startswith(own) and (is_link or "/fd/" in step or not os.path.exists(step)):
+            raise ValueError("the path passes through what only this process has, or lacks")
+        if not is_link:
             reached = step
             continue
-        if (links := links + 1) > _MAX_LINKS or step.startswith(f"/proc/{os.getpid()}/"):
-            raise ValueError("the links make a loop, or pass through /proc/self")
+        if (links := links + 1) > _MAX_LINKS:
+            raise ValueError("the links make a loop")
         reached = os.sep if os.path.isabs(target := os.readlink(step)) else reached
         names += target.split(os.sep)[::-1]
     return reached

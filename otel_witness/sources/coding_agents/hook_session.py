@@ -57,6 +57,8 @@ class HookSession(Session):
                 continue
             if event.kind == "call_over":
                 self._weigh_silence(event)
+            elif event.kind == "call_end" and not is_unpaired:
+                self._note_if_late(event)
             if not self._is_repeat(event):
                 if event.rejects:
                     self._deny_waiting()
@@ -78,6 +80,16 @@ class HookSession(Session):
             event.outcome = "unknown"
         elif event.outcome == "denied" and event.result is not UNSET:  # in somebody's own words
             event.result, event.error = UNSET, event.result
+
+    def _note_if_late(self, event: HookEvent) -> None:
+        """Record the result of a call that has been ended for the lack of one."""
+        call = self._call_for(event)
+        if call is not None and call.ended and call.outcome == "unknown" != event.outcome:
+            came = {} if event.result is UNSET else {"result": event.result}
+            came |= {} if event.error is None else {"error": event.error}
+            self._label(call)
+            self.calls.late_result(call, event.outcome, came)
+            call.outcome = event.outcome  # so that a repeat adds nothing
 
     def _deny_waiting(self) -> None:
         """Deny the call that the user has rejected, if there is only one that it can be."""

@@ -24,7 +24,7 @@ def remember(runtime: Runtime, call: Call, row: Row) -> None:
     """
     engine, record = cast(RuleEngine, cast(Guard, runtime.guard).engine), row.record
     if record.event == Event.PRE_TOOL_USE:
-        stored = (row.payload or {}).get("arguments", UNSET)
+        stored = row.payload_to_judge.get("arguments", UNSET)
         snapshot = None if stored is UNSET else freeze(without_markers(stored))
         assessment = engine.assess(call, snapshot)
         call.judgement = Judgement(engine, None, snapshot, snapshot, assessment=assessment)
@@ -40,7 +40,7 @@ def remember(runtime: Runtime, call: Call, row: Row) -> None:
             kept = runtime.settings.record_content and runtime.settings.record_output
             if row.payload is None or not kept:
                 _lose_results(assessment)
-        payload = row.payload or {}
+        payload = row.payload_to_judge
         call.result, call.error = without_markers([payload.get("result"), payload.get("error")])
         engine.finish(call, assessment, ran=ran)
         call.judgement = call.error = None

@@ -17,6 +17,7 @@ from otel_witness.sources.spans.view import Span
 INSIDE, OPENS, REPEATS, HOOKED, AWAITS_HOOK = range(5)
 """A span's role: it is merely inside `span.activity`, is its first description, is a further one,
 stands for something that a hook reports, or may yet do so."""
+_TEXT_OR_NONE = str, type(None)
 
 
 class Tracker:
@@ -109,6 +110,8 @@ class Tracker:
         found.described_by = ((span.scope, span.kind, span.name),)
         known: Activity | None = None
         if type(found) is Call:
+            if type(found.name) is not str or type(found.call_id) not in _TEXT_OR_NONE:
+                found.name, found.call_id = clear_text(found.name), clear_text(found.call_id)
             self.models.before_call(self.calls, span, found)
             if span.end_ns is not None:
                 found.ended_us = span.end_ns // 1000

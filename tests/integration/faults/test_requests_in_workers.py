@@ -47,13 +47,14 @@ def relay(jobs, further):
         further.put(order)
     further.put(None)
 
-class Pipe:
-    def __init__(self):
-        reader, writer = context.Pipe(duplex=False)
-        self.get, self.put = reader.recv, writer.send
+def beside_unread_messages(order):
+    (reader, writer), simple = context.Pipe(duplex=False), context.SimpleQueue()
+    for n in range(200):  # which block for good if they grow
+        writer.send(n), simple.put(n)
+    refund(order)
 
 def through_a_queue(order):
-    jobs.put(obj=order) if "Simple" in way else jobs.put(order)
+    jobs.put(obj=order) if "Joinable" in way else jobs.put(order)
     results.get()
 
 if __name__ == "__main__":
@@ -64,11 +65,13 @@ if __name__ == "__main__":
         if "pool" in way:
             pool.submit(abs, 1).result()
         run = in_child if way == "child" else lambda order: pool.submit(refund, order).result()
-        if has_worker := way.endswith(("Queue", "Pipe")):
-            kind = Pipe if "Pipe" in way else getattr(context, way.split()[1])
+        if has_worker := way.endswith("Queue"):
+            kind = getattr(context, way.split()[1])
             jobs, results = kind(), kind()
             (worker := context.Process(target=work, args=(jobs, results))).start()
             run = through_a_queue
+        if way == "unread pipes":
+            run = beside_unread_messages
         if "relayed" in way:
             jobs, further = kind(), jobs
             context.Process(target=relay, args=(jobs, further)).start()
@@ -98,10 +101,8 @@ when = "tally.made >= 2.0"
         "child",
         "forked Queue",
         "spawned JoinableQueue",
-        "forked SimpleQueue",
         "relayed Queue",
-        "forked Pipe",
-        "spawned Pipe",
+        "unread pipes",
     ],
 )
 def test_a_workers_step_is_the_one_call(way, tmp_path, monkeypatch):

@@ -134,3 +134,12 @@ def test_nor_is_one_whose_result_our_hook_lost(store, serve, runtime, options): 
     one.start()
     send(batch(post("ran")), pre("no"), batch(post("no", result="Not today.")), stop())
     assert outcomes(store) == [("ran", "unknown"), ("no", "denied")]
+
+
+def test_a_result_that_comes_after_its_batch_is_a_late_result(store, serve):
+    url = serve().url
+    for given in prompt(), pre("a"), batch(post("a")), post("a"), post("a"), stop():
+        by_http(url, given)
+    assert outcomes(store) == [("a", "unknown")]
+    late = [(r["outcome"], r["payload"]["result"]) for r in stored(store, "late_result")]
+    assert late == [("ok", "done")]

@@ -62,9 +62,10 @@ def test_no_write_passes_through_a_hard_link_or_the_hosts_own_folder(host, proje
     (project / "twin").hardlink_to(project / "locked/kept")
     (project / "here").symlink_to("/proc/self/cwd")  # which is not the hook's
     spellings = "twin", "out/project/twin", "/proc/self/cwd/locked/a", "here/locked/a", "free"
+    spellings += "/proc/self/fd/777", "/dev/fd/777/a"  # which only the host may have open
     made = [writes(host, path)[0] for path in spellings]
     found = refused(host, f'paths.exists(p, p.startsWith("{project}/locked/"))', made)
-    assert found == [True, True, True, True, False]
+    assert found == [True, True, True, True, False, True, True]
 
 
 def test_a_file_with_hard_links_can_be_read(project, refused):

@@ -11,8 +11,23 @@ import otel_witness
 from otel_witness.settings import read_settings
 from otel_witness.sources.otlp import file_losses, losses
 from otel_witness.sources.spans.assembly.assembler import Assembler
-from tests.sources.otlp.support import Clock, as_json, as_protobuf, gaps, run, span, tool, verdict
-from tests.support import cli
+from otel_witness.sources.spans.assembly.held_span import HeldSpan
+from otel_witness.sources.spans.assembly.recorded import RecordedBatch, pack_batch, unpack_batch
+from tests.sources.otlp.support import (
+    RUN_CALLS,
+    Clock,
+    as_json,
+    as_protobuf,
+    gaps,
+    ingest,
+    mcp,
+    pairs,
+    run,
+    span,
+    tool,
+    verdict,
+)
+from tests.support import calls, cli
 
 GOOD = (
     as_json(run()) + b"\n" + as_json([span(1, None, "GET /", 0, 1, trace=5, service="web")]) + b"\n"
@@ -126,3 +141,24 @@ def test_a_sender_that_names_ever_new_services_makes_few_gaps(monkeypatch):
         ("s0", 1),
         ("s1", 1),
     ]
+
+
+@pytest.mark.parametrize("odd", [1, 1 << 64, {"a": 1}, [1], "\ud800"], ids=ascii)
+@pytest.mark.parametrize(
+    "key", ["usage.input_tokens", "response.id", "request.model", "tool.name", "tool.call.id"]
+)
+def test_an_attribute_of_an_odd_type_or_size_loses_nothing(key, odd):
+    spans = [*run(), mcp(9, 5, "get_balance", 5.1, 5.9, server=False)]
+    for one in spans[0], spans[-1]:
+        others = [pair for pair in one["attributes"] if pair["key"] != f"gen_ai.{key}"]
+        one["attributes"] = others + pairs({f"gen_ai.{key}": odd})
+    assert ingest(spans).exit_code == 0
+    assert gaps() == [] and set(RUN_CALLS) <= {
+        (d["agent"], d["tool"], e["outcome"]) for d, e in calls()
+    }
+
+
+def test_an_outline_that_cannot_be_packed_stays_as_a_link():
+    fit, unfit = HeldSpan(1, None, 0, 9, name="a"), HeldSpan(2, 1, 3, 4, attributes={"n": 1 << 64})
+    found = unpack_batch(pack_batch(RecordedBatch([], [fit, unfit])))
+    assert [(s.span_id, s.parent_id, s.name) for s in found.spans] == [(1, None, "a"), (2, 1, "")]

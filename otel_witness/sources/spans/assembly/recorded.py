@@ -42,10 +42,27 @@ class RecordedBatch(msgspec.Struct, array_like=True, gc=False):
     """Maps each span that only named the user to the span whose record holds that name."""
 
 
+_UNPACKABLE = OverflowError, UnicodeError, TypeError
 _NO_RANGE = SeqRange("", -1, -1)
 
-pack_batch = msgspec.msgpack.Encoder().encode
+_pack = msgspec.msgpack.Encoder().encode
 unpack_batch = msgspec.msgpack.Decoder(RecordedBatch).decode
+
+
+def pack_batch(batch: RecordedBatch) -> bytes:
+    """Encode a batch. Its records are written by now, so an odd outline must not make this fail."""
+    try:
+        return _pack(batch)
+    except _UNPACKABLE:
+        return _pack(RecordedBatch(batch.runs, list(map(_packable, batch.spans)), batch.lent))
+
+
+def _packable(span: HeldSpan) -> HeldSpan:
+    try:
+        _pack(span)
+    except _UNPACKABLE:
+        return HeldSpan(span.span_id, span.parent_id, span.start_ns, span.end_ns)
+    return span
 
 
 class Written(NamedTuple):
