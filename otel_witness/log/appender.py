@@ -126,6 +126,7 @@ class Appender(Chain):
         Unless `far`, this returns False where there is much to read or anything to repair.
         After that, or any error, this appender must be closed.
         """
+        self.plain_until = 0  # others write here, so `write_one` would mostly be tried in vain
         status = os.fstat(self.fd)
         if status.st_size < self.offset:
             raise EvidenceError(f"records before {self.size} were removed")

@@ -94,6 +94,8 @@ class FileWriter(Journal):
     def try_append(self, entry: Entry) -> bool:
         try:
             is_stored = self._mutex.run(0, self._write_one, entry)
+        except Busy:
+            return False
         except Exception as error:
             pass_interruption(error)
             return False
@@ -123,7 +125,7 @@ class FileWriter(Journal):
         the record. The thread that stays awake writes all that is waiting along with its own.
         """
         before, self._met_at = self._met_at, time.monotonic()
-        is_crowded = len(entries) > 1 and self._met_at - before < _CROWDED_PAUSE
+        is_crowded = len(entries) > 0 and self._met_at - before < _CROWDED_PAUSE
         unsynced = appender.size - self.synced if (appender := self._appender) else 0
         if not is_crowded or unsynced < _CROWDED_RECORDS:
             return False
